@@ -1,0 +1,45 @@
+# Builds the cpu backend's C++ core. `pip install` runs this through scikit-build-core.
+cmake_minimum_required(VERSION 3.20)
+project(draftline LANGUAGES CXX)
+
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_CXX_EXTENSIONS OFF)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
+
+find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
+find_package(nanobind CONFIG REQUIRED)
+find_package(OpenMP REQUIRED)
+
+set(NATIVE kernels/draftline_kernels/cpu/native)
+
+# The compiler must not fuse a multiply with an add on its own: it might do so in a loop's body and
+# not in its tail, and then a row's bits would depend on where the row stands.
+set(FLAGS -O3 -ffp-contract=off -fno-math-errno -Wall -Wextra -Wno-maybe-uninitialized)
+
+nanobind_add_module(_native NOMINSIZE NB_SUPPRESS_WARNINGS
+  ${NATIVE}/cache.cpp ${NATIVE}/isa.cpp ${NATIVE}/matrix.cpp ${NATIVE}/module.cpp
+  ${NATIVE}/plan.cpp ${NATIVE}/program.cpp ${NATIVE}/sampler.cpp)
+target_compile_options(_native PRIVATE ${FLAGS})
+target_link_libraries(_native PRIVATE OpenMP::OpenMP_CXX)
+
+function(add_instruction_set name)
+  add_library(${name} OBJECT ${NATIVE}/simd/table.cpp)
+  target_compile_definitions(${name} PRIVATE DRAFTLINE_TABLE=kernels_${name})
+  target_compile_options(${name} PRIVATE ${FLAGS} ${ARGN})
+  target_link_libraries(${name} PRIVATE OpenMP::OpenMP_CXX)
+  target_link_libraries(_native PRIVATE ${name})
+endfunction()
+
+# Oldest first: of an inline function's copies the linker keeps the first, which must run anywhere.
+add_instruction_set(portable)
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
+  set(AVX512 -DDRAFTLINE_AVX512 -mfma -mavx512f -mavx512bw -mavx512vl)
+  add_instruction_set(avx2 -DDRAFTLINE_AVX2 -mavx2 -mfma)
+  add_instruction_set(avx512 ${AVX512})
+  add_instruction_set(avx512_bf16 ${AVX512} -DDRAFTLINE_BF16_DOT -mavx512bf16)
+endif()
+
+install(TARGETS _native LIBRARY DESTINATION draftline_kernels/cpu)

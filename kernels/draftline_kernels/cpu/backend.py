@@ -1,0 +1,78 @@
+"""The `cpu` backend: bf16 weights and cache, fp32 activations and sums."""
+
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor
+
+from draftline_kernels.backend import Backend, BackendError, CacheLayout, Ops
+from draftline_kernels.cpu import _native
+from draftline_kernels.cpu.recorder import Buffer, Recorder
+from draftline_kernels.draw import Draw, Ranking
+from draftline_kernels.step import Step
+
+
+def instruction_sets() -> list[str]:
+    """The instruction sets that this processor runs, fastest first."""
+    return _native.instruction_sets()
+
+
+class CpuBackend(Backend):
+    name = "cpu"
+    weight_bytes = 2
+    cache_value_bytes = 2
+
+    def __init__(self, threads: int, isa: str = "auto") -> None:
+        available = instruction_sets()
+        if isa not in ("auto", *available):
+            raise BackendError(
+                f"this processor cannot run {isa!r}: set --cpu-isa to auto, {', '.join(available)}"
+            )
+        self.isa = available[0] if isa == "auto" else isa
+        self.threads = threads
+
+    @property
+    def description(self) -> str:
+        return f"cpu ({self.isa})"
+
+    def matrix(self, weight: Tensor) -> _native.Matrix:
+        bits = weight.to(torch.bfloat16).contiguous().view(torch.uint16)
+        return _native.Matrix(bits.numpy(), self.threads)
+
+    def constant(self, values: Tensor) -> Tensor:
+        return values.to(torch.float32, copy=True).contiguous()
+
+    def cache(self, layout: CacheLayout, blocks: int, block_size: int) -> _native.Cache:
+        return _native.Cache(
+            layout.layers, layout.heads, layout.key_width, layout.value_width, blocks, block_size
+        )
+
+    def compile(
+        self, forward: Callable[[Ops[Buffer]], Buffer], cache: _native.Cache
+    ) -> Callable[[Step], Tensor]:
+        program = _native.Program(self.isa, cache)
+        result = forward(Recorder(program, cache))
+
+        def run(step: Step) -> Tensor:
+            logits = program.run(
+                step.token_ids,
+                step.positions,
+                step.slots,
+                step.visible,
+                step.masks,
+                step.row_starts,
+                step.lengths,
+                step.block_tables,
+                step.output_rows,
+                result.view,
+                self.threads,
+            )
+            return torch.from_numpy(logits)
+
+        return run
+
+    def sample(self, logits: Tensor, draws: Sequence[Draw], ranks: int) -> Ranking:
+        settings = [
+            (d.seed, d.position, d.temperature, d.top_k, d.top_p, d.min_p, d.adjustment) for d in draws
+        ]
+        return Ranking(*_native.sample(logits.numpy(), settings, ranks, self.isa, self.threads))

@@ -1,0 +1,116 @@
+// What the kernels of every instruction set share: data layouts, and a table of entry points.
+//
+// Every kernel sums each output element in one fixed order, whatever the number of rows or threads
+// and wherever a key lies in the cache. Speculation and batching change no token because of that.
+#pragma once
+
+#include <cstdint>
+
+namespace draftline {
+
+using Index = std::int64_t;
+using Bf16 = std::uint16_t;
+using Bf16Pair = std::uint32_t;  // The even input in the low half.
+
+constexpr Index kLanes = 16;        // Floats in a vector, on every instruction set.
+constexpr Index kStrip = 64;        // The most outputs that a tile computes at once.
+constexpr Index kMaxTileRows = 12;  // The most rows that a tile computes at once.
+constexpr Index kMaskBits = 64;
+
+constexpr Index ceil_div(Index n, Index unit) { return (n + unit - 1) / unit; }
+constexpr Index round_up(Index n, Index unit) { return ceil_div(n, unit) * unit; }
+
+// Activations. A row has room for whole strips, and what lies past its width is arbitrary.
+struct Rows {
+  float* data;
+  Index count, width, stride;
+
+  float* operator[](Index row) const { return data + row * stride; }
+
+  // An odd number of cache lines, so that rows do not compete for the same cache sets.
+  static constexpr Index stride_for(Index width) { return round_up(width, kStrip) + kLanes; }
+};
+
+// A weight as panels of 16 outputs: [panel][pair of inputs][output], padded with zeros.
+// With outputs along the lanes, a sum never crosses lanes.
+struct Panels {
+  const Bf16Pair* data;
+  Index outputs, inputs;
+
+  Index panel_size() const { return round_up(inputs, kLanes) / 2 * kLanes; }
+  Index index(Index output, Index input) const {
+    return output / kLanes * panel_size() + input / 2 * kLanes + output % kLanes;
+  }
+};
+
+// One layer of the cache: [span][head][keys, values]. The keys of 16 slots form a panel, so that
+// scoring them is a matrix product. Values are [slot][width]. Spans keep one head's slots together
+// for the prefetcher, while a pool that is mostly unused stays mostly untouched.
+struct CacheLayer {
+  static constexpr Index kSpan = 256;
+
+  Bf16* data;
+  Index heads, key_width, value_width;
+
+  Index key_room() const { return round_up(key_width, kLanes); }
+  Index value_room() const { return round_up(value_width, kLanes); }
+  Index span_size() const { return kSpan * (key_room() + value_room()); }
+  Bf16* head(Index head) const { return data + head * span_size(); }
+
+  // Offsets from `head`.
+  Index key_panel(Index slot) const {
+    return slot / kSpan * heads * span_size() + slot % kSpan / kLanes * kLanes * key_room();
+  }
+  Index key(Index slot, Index element) const {
+    return key_panel(slot) + (element / 2 * kLanes + slot % kLanes) * 2 + element % 2;
+  }
+  Index value(Index slot) const {
+    return slot / kSpan * heads * span_size() + kSpan * key_room() + slot % kSpan * value_room();
+  }
+};
+
+// Consecutive offsets of a request whose keys lie side by side in one panel.
+struct KeyRun {
+  Index panel;  // As `CacheLayer::key_panel` gives it.
+  std::int32_t offset, lane, count;
+};
+
+struct RequestPlan {
+  Index first_row, rows;
+  const KeyRun* runs;   // Ends with a run that starts at the request's length.
+  const Index* values;  // For each offset, as `CacheLayer::value` gives it.
+};
+
+// A step, with its block tables resolved once for all layers.
+struct StepPlan {
+  const std::int32_t *token_ids, *positions, *slots, *visible, *output_rows;
+  const std::uint64_t* masks;
+  const RequestPlan* requests;
+  Index request_count, longest;
+};
+
+struct Rotary {
+  const float* table;  // [position][cosines, sines][pairs]
+  Index pairs;
+};
+
+// Floats of scratch space that one thread needs for attention.
+constexpr Index attention_scratch(Index longest, Index key_room, Index value_room) {
+  return kMaxTileRows * (2 * key_room + value_room + Rows::stride_for(longest) + kLanes);
+}
+
+struct Kernels {
+  // Every thread of an OpenMP team calls these together, and they return when all are done.
+  void (*linear)(Rows x, Panels weight, const float* bias, Rows y, float* shared_scratch);
+  void (*rms_norm)(Rows x, const Rows* addend, const float* weight, float epsilon, Rows y);
+  void (*gated_silu)(Rows x, Rows y);
+  void (*rotate_and_store)(const StepPlan&, Rows qkv, Rotary, CacheLayer, Rows queries);
+  void (*attend)(const StepPlan&, Rows queries, CacheLayer, float scale, Rows y, float* own_scratch);
+
+  // These run on one thread.
+  float (*maximum)(const float* values, Index count);  // NaN if any value is NaN or +infinity.
+  void (*exponentials)(const float* values, Index count, float shift, float scale, float* results);
+  void (*random_bits)(std::uint64_t seed, std::uint32_t position, Index count, std::uint32_t* bits);
+};
+
+}  // namespace draftline

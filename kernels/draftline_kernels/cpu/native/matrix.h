@@ -1,0 +1,20 @@
+// A weight, packed into panels. It serves as an embedding table too, so tied weights are held once.
+#pragma once
+
+#include "pages.h"
+
+namespace draftline {
+
+class Matrix {
+ public:
+  Matrix(const Bf16* weights, Index outputs, Index inputs, int threads);
+
+  const Panels& panels() const { return panels_; }
+  void read_row(Index output, float* row) const;
+
+ private:
+  Pages<Bf16Pair> storage_;
+  Panels panels_;
+};
+
+}  // namespace draftline

@@ -1,0 +1,145 @@
+// The Python bindings. `_native.pyi` gives the same interface to the type checker.
+#include <nanobind/nanobind.h>
+#include <nanobind/ndarray.h>
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/pair.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/tuple.h>
+#include <nanobind/stl/vector.h>
+
+#include "isa.h"
+#include "program.h"
+#include "require.h"
+#include "sampler.h"
+
+namespace nb = nanobind;
+
+namespace draftline {
+namespace {
+
+template <class Element, std::size_t Dimensions = 1>
+using Array = nb::ndarray<const Element, nb::ndim<Dimensions>, nb::c_contig, nb::device::cpu>;
+using Ints = Array<std::int32_t>;
+using Floats = Array<float>;
+using ViewTuple = std::tuple<Index, Index, bool>;
+using DrawTuple = std::tuple<std::int64_t, std::uint32_t, double, Index, double, double,
+                             std::optional<std::tuple<Ints, Floats, Floats>>>;
+
+auto span(const auto& array) { return std::span(array.data(), array.size()); }
+
+View view(ViewTuple fields) { return std::make_from_tuple<View>(fields); }
+
+// A program, with the arrays that its calls point into.
+struct BoundProgram : Program {
+  using Program::Program;
+
+  Floats keep(const auto& array) {
+    kept.emplace_back(array);
+    return span(array);
+  }
+
+  std::vector<nb::ndarray<nb::ro>> kept;
+};
+
+auto run(BoundProgram& program, const Ints& token_ids, const Ints& positions, const Ints& slots,
+         const Ints& visible, const Array<std::uint64_t>& masks, const Ints& row_starts, const Ints& lengths,
+         const Array<std::int32_t, 2>& block_tables, const Ints& output_rows, ViewTuple result, int threads) {
+  require(block_tables.shape(0) == lengths.size(), "each request needs one block table");
+  {
+    const nb::gil_scoped_release released;
+    program.run({span(token_ids), span(positions), span(slots), span(visible), span(masks), span(row_starts),
+                 span(lengths), span(block_tables), span(output_rows)},
+                threads);
+  }
+  const auto [rows, storage] = program.result(view(result));
+  const nb::capsule owner(new Program::Storage(storage),
+                          [](void* held) noexcept { delete static_cast<Program::Storage*>(held); });
+  return nb::ndarray<nb::numpy, float>(rows.data, {std::size_t(rows.count), std::size_t(rows.width)}, owner,
+                                       {rows.stride, 1});
+}
+
+auto sample_rows(const nb::ndarray<float, nb::ndim<2>, nb::device::cpu>& logits,
+                 const std::vector<DrawTuple>& settings, Index ranks, const std::string& isa, int threads) {
+  require(logits.size() == 0 || logits.stride(1) == 1, "each row of logits must be contiguous");
+  std::vector<Draw> draws;
+  for (const auto& [seed, position, temperature, top_k, top_p, min_p, adjustment] : settings) {
+    Draw& draw = draws.emplace_back(Draw{seed, position, temperature, top_k, top_p, min_p, {}, {}, {}});
+    if (!adjustment) continue;
+    draw.adjusted = span(std::get<0>(*adjustment));
+    draw.penalties = span(std::get<1>(*adjustment));
+    draw.offsets = span(std::get<2>(*adjustment));
+  }
+  const Rows rows{logits.data(), Index(logits.shape(0)), Index(logits.shape(1)), logits.stride(0)};
+  const nb::gil_scoped_release released;
+  Ranking ranking = sample(kernels_for(isa), rows, draws, ranks, threads);
+  return std::pair(std::move(ranking.token_ids), std::move(ranking.confidences));
+}
+
+void bind_storage(nb::module_& module) {
+  nb::class_<Matrix>(module, "Matrix")
+      .def("__init__",
+           [](Matrix* self, const Array<Bf16, 2>& bits, int threads) {
+             require(bits.size() > 0 && threads > 0, "a matrix needs weights and a thread");
+             const nb::gil_scoped_release released;
+             new (self) Matrix(bits.data(), Index(bits.shape(0)), Index(bits.shape(1)), threads);
+           })
+      .def_prop_ro("outputs", [](const Matrix& self) { return self.panels().outputs; })
+      .def_prop_ro("inputs", [](const Matrix& self) { return self.panels().inputs; });
+
+  nb::class_<Cache>(module, "Cache")
+      .def(nb::init<Index, Index, Index, Index, Index, Index>())
+      .def_prop_ro("heads", [](const Cache& self) { return self.shape().heads; })
+      .def_prop_ro("key_width", [](const Cache& self) { return self.shape().key_width; })
+      .def_prop_ro("value_width", [](const Cache& self) { return self.shape().value_width; })
+      .def("copy_slots", &Cache::copy_slots, nb::call_guard<nb::gil_scoped_release>());
+}
+
+void bind_program(nb::module_& module) {
+  using Self = BoundProgram;
+  nb::class_<Self>(module, "Program")
+      .def(
+          "__init__",
+          [](Self* self, const std::string& isa, const Cache& cache) {
+            new (self) Self(kernels_for(isa), cache);
+          },
+          nb::keep_alive<1, 3>())
+      .def(
+          "embed", [](Self& self, const Matrix& table, ViewTuple y) { self.embed(table, view(y)); },
+          nb::keep_alive<1, 2>())
+      .def(
+          "linear",
+          [](Self& self, ViewTuple x, const Matrix& weight, const std::optional<Floats>& bias, ViewTuple y) {
+            self.linear(view(x), weight, bias ? std::optional(self.keep(*bias)) : std::nullopt, view(y));
+          },
+          nb::arg(), nb::arg(), nb::arg().none(), nb::arg(), nb::keep_alive<1, 3>())
+      .def(
+          "rms_norm",
+          [](Self& self, ViewTuple x, std::optional<ViewTuple> addend, const Floats& weight, float epsilon,
+             ViewTuple y) {
+            self.rms_norm(view(x), addend ? std::optional(view(*addend)) : std::nullopt, self.keep(weight),
+                          epsilon, view(y));
+          },
+          nb::arg(), nb::arg().none(), nb::arg(), nb::arg(), nb::arg())
+      .def("gated_silu", [](Self& self, ViewTuple x, ViewTuple y) { self.gated_silu(view(x), view(y)); })
+      .def("rotate_and_store",
+           [](Self& self, ViewTuple qkv, Index layer, const Array<float, 3>& table, ViewTuple y) {
+             require(table.shape(1) == 2, "a rotary table is [positions, 2, pairs]");
+             self.rotate_and_store(view(qkv), layer, {self.keep(table).data(), Index(table.shape(2))},
+                                   Index(table.shape(0)), view(y));
+           })
+      .def("attend", [](Self& self, ViewTuple queries, Index layer, float scale,
+                        ViewTuple y) { self.attend(view(queries), layer, scale, view(y)); })
+      .def("outputs", [](Self& self, ViewTuple x, ViewTuple y) { self.outputs(view(x), view(y)); })
+      .def("run", run);
+}
+
+}  // namespace
+}  // namespace draftline
+
+NB_MODULE(_native, module) {
+  nb::set_leak_warnings(false);  // An engine usually lives until the interpreter exits.
+  module.def("instruction_sets", draftline::instruction_sets);
+  module.def("sample", draftline::sample_rows);
+  draftline::bind_storage(module);
+  draftline::bind_program(module);
+}

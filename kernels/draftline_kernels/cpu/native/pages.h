@@ -1,0 +1,43 @@
+// Zeroed memory straight from the operating system. A page costs nothing until it is touched.
+#pragma once
+
+#include <sys/mman.h>
+
+#include <cstddef>
+#include <new>
+
+#include "kernels.h"
+
+namespace draftline {
+
+template <class Element>
+class Pages {
+ public:
+  explicit Pages(Index count) : count_(count), bytes_(count * Index{sizeof(Element)} + kHugePage) {
+    mapping_ =
+        mmap(nullptr, bytes_, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+    if (mapping_ == MAP_FAILED) throw std::bad_alloc();
+    const auto address = reinterpret_cast<Index>(mapping_);
+    char* start = static_cast<char*>(mapping_) + (round_up(address, kHugePage) - address);
+    data_ = reinterpret_cast<Element*>(start);
+#ifdef MADV_HUGEPAGE
+    // Streaming weights through 4 KiB pages would miss the TLB every 64 cache lines.
+    madvise(start, (bytes_ - kHugePage) / kHugePage * kHugePage, MADV_HUGEPAGE);
+#endif
+  }
+  Pages(const Pages&) = delete;
+  Pages& operator=(const Pages&) = delete;
+  ~Pages() { munmap(mapping_, bytes_); }
+
+  Element* data() const { return data_; }
+  Index size() const { return count_; }
+
+ private:
+  static constexpr Index kHugePage = Index{2} << 20;
+
+  Index count_, bytes_;
+  void* mapping_;
+  Element* data_;
+};
+
+}  // namespace draftline

@@ -1,0 +1,67 @@
+#include "plan.h"
+
+#include <algorithm>
+#include <bit>
+
+#include "require.h"
+
+namespace draftline {
+
+StepPlan Planner::plan(const Step& step) {
+  check_rows(step);
+  const Index count = std::ssize(step.lengths), table_size = std::ssize(step.block_tables) / count;
+  runs_.clear();
+  values_.clear();
+  std::vector<std::pair<Index, Index>> starts;
+  for (Index r = 0; r < count; ++r) {
+    starts.emplace_back(runs_.size(), values_.size());
+    resolve(step.block_tables.subspan(r * table_size, table_size), step.lengths[r]);
+  }
+  requests_.clear();
+  for (Index r = 0; r < count; ++r) {
+    requests_.push_back({step.row_starts[r], step.row_starts[r + 1] - step.row_starts[r],
+                         runs_.data() + starts[r].first, values_.data() + starts[r].second});
+  }
+  return {step.token_ids.data(),         step.positions.data(), step.slots.data(), step.visible.data(),
+          step.output_rows.data(),       step.masks.data(),     requests_.data(),  count,
+          std::ranges::max(step.lengths)};
+}
+
+void Planner::check_rows(const Step& step) const {
+  const Index rows = std::ssize(step.token_ids);
+  for (const auto size : {step.positions.size(), step.slots.size(), step.visible.size(), step.masks.size()}) {
+    require(size == step.token_ids.size(), "a step's arrays differ in their number of rows");
+  }
+  require(!step.lengths.empty() && step.row_starts.size() == step.lengths.size() + 1 &&
+              step.row_starts.front() == 0 && step.row_starts.back() == rows &&
+              std::ranges::is_sorted(step.row_starts),
+          "row_starts must divide the rows among the requests");
+  for (Index r = 0; r < std::ssize(step.lengths); ++r) {
+    for (Index row = step.row_starts[r]; row < step.row_starts[r + 1]; ++row) {
+      const Index seen = step.visible[row] + static_cast<Index>(std::bit_width(step.masks[row]));
+      require(step.visible[row] >= 0 && within(seen - 1, step.lengths[r]),
+              "a row must see something, and nothing past its request's length");
+      require(within(step.slots[row], cache_.blocks() * cache_.block_size()),
+              "a slot lies outside the cache");
+    }
+  }
+  for (const Index row : step.output_rows) require(within(row, rows), "an output row lies outside the step");
+}
+
+void Planner::resolve(Step::Ints table, Index length) {
+  const Index block_size = cache_.block_size();
+  require(within(length, std::ssize(table) * block_size + 1), "a block table is shorter than its request");
+  for (Index offset = 0; offset < length;) {
+    const Index block = table[offset / block_size], within_block = offset % block_size;
+    require(within(block, cache_.blocks()), "a block lies outside the cache");
+    const Index slot = block * block_size + within_block, lane = slot % kLanes;
+    const Index count = std::min({kLanes - lane, block_size - within_block, length - offset});
+    runs_.push_back({cache_.shape().key_panel(slot), static_cast<std::int32_t>(offset),
+                     static_cast<std::int32_t>(lane), static_cast<std::int32_t>(count)});
+    for (Index i = 0; i < count; ++i) values_.push_back(cache_.shape().value(slot + i));
+    offset += count;
+  }
+  runs_.push_back({0, static_cast<std::int32_t>(length), 0, 0});
+}
+
+}  // namespace draftline

@@ -1,0 +1,37 @@
+// Checks a step, and resolves its block tables once for all layers.
+#pragma once
+
+#include <span>
+#include <vector>
+
+#include "cache.h"
+
+namespace draftline {
+
+// The arrays of `draftline_kernels.step.Step`.
+struct Step {
+  using Ints = std::span<const std::int32_t>;
+
+  Ints token_ids, positions, slots, visible;
+  std::span<const std::uint64_t> masks;
+  Ints row_starts, lengths, block_tables, output_rows;
+};
+
+class Planner {
+ public:
+  explicit Planner(const Cache& cache) : cache_(cache) {}
+
+  // The plan lasts until the next call.
+  StepPlan plan(const Step& step);
+
+ private:
+  void check_rows(const Step& step) const;
+  void resolve(Step::Ints table, Index length);
+
+  const Cache& cache_;
+  std::vector<RequestPlan> requests_;
+  std::vector<KeyRun> runs_;
+  std::vector<Index> values_;
+};
+
+}  // namespace draftline

@@ -1,0 +1,64 @@
+// A forward pass, recorded once and replayed for steps of any size.
+#pragma once
+
+#include <functional>
+#include <memory>
+#include <optional>
+
+#include "matrix.h"
+#include "plan.h"
+
+namespace draftline {
+
+// Activations that live in one of the program's buffers.
+struct View {
+  Index buffer, width;
+  bool outputs_only;
+};
+
+// The caller keeps the cache, and every weight that it records, alive.
+class Program {
+ public:
+  using Floats = std::span<const float>;
+  using Storage = std::shared_ptr<Pages<float>>;
+
+  Program(const Kernels& kernels, const Cache& cache) : kernels_(kernels), cache_(cache), planner_(cache) {}
+
+  void embed(const Matrix& table, View y);
+  void linear(View x, const Matrix& weight, std::optional<Floats> bias, View y);
+  void rms_norm(View x, std::optional<View> addend, Floats weight, float epsilon, View y);
+  void gated_silu(View x, View y);
+  void rotate_and_store(View qkv, Index layer, Rotary rotary, Index positions, View queries);
+  void attend(View queries, Index layer, float scale, View y);
+  void outputs(View x, View y);
+
+  void run(const Step& step, int threads);
+
+  // What the last run left in a view, and the memory under it.
+  std::pair<Rows, Storage> result(View view) const;
+
+ private:
+  struct Buffer {
+    Index row_stride = 0, output_stride = 0;  // The widest use with all rows, and with output rows.
+    Storage storage;
+  };
+
+  void record(std::initializer_list<View> views, std::function<void()> call);
+  Index query_heads(View queries) const;
+  Rows rows(View view) const;
+  void make_room(int threads);
+
+  const Kernels& kernels_;
+  const Cache& cache_;
+  std::vector<std::function<void()>> calls_;
+  std::vector<Buffer> buffers_;
+  Index vocabulary_ = INT32_MAX, positions_ = INT32_MAX, widest_input_ = 0;
+
+  // The step being run.
+  Planner planner_;
+  StepPlan plan_{};
+  Index row_count_ = 0, output_count_ = 0, scratch_per_thread_ = 0;
+  Storage scratch_;
+};
+
+}  // namespace draftline

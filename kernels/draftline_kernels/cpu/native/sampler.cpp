@@ -1,0 +1,163 @@
+#include "sampler.h"
+
+#include <algorithm>
+#include <bit>
+#include <cfloat>
+#include <cmath>
+#include <functional>
+#include <numbers>
+
+#include "require.h"
+
+namespace draftline {
+namespace {
+
+constexpr std::int32_t kNoToken = -1;
+
+// A score this far behind the best adds nothing to the confidences that steer a tree.
+constexpr double kNegligible = 12;
+
+double gumbel(std::uint32_t bits) { return -std::log(-std::log((bits + 0.5) * 0x1p-32)); }
+
+// At least `gumbel(bits)`, without a logarithm: -log(u) >= 1 - u.
+double gumbel_bound(std::uint32_t bits) { return (std::countl_one(bits) + 1) * std::numbers::ln2; }
+
+class RowSampler {
+ public:
+  RowSampler(const Kernels& kernels, Index vocabulary) : kernels_(kernels), vocabulary_(vocabulary) {}
+
+  void rank(const float* row, const Draw& draw, std::span<std::int32_t> tokens,
+            std::span<float> confidences) {
+    const float* logits = adjust(row, draw);
+    const float highest = kernels_.maximum(logits, vocabulary_);
+    if (!std::isfinite(highest)) return;
+
+    // Scores count from the highest logit, so that the least temperature still breaks a tie.
+    const double temperature = draw.temperature;
+    const float lowest = temperature > 0 ? lowest_kept(logits, highest, draw) : -FLT_MAX;
+    if (temperature > 0) {
+      bits_.resize(round_up(vocabulary_, 4));
+      kernels_.random_bits(draw.seed, draw.position, vocabulary_, bits_.data());
+    }
+    std::vector<double> scores(tokens.size(), -HUGE_VAL);
+    double total = 0;                                   // Of exp(score - scores[0]).
+    double floor = -HUGE_VAL;                           // A score below this changes nothing.
+    const double least_best = temperature * gumbel(0);  // The highest logit scores no less.
+    for (std::int32_t token = 0; token < vocabulary_; ++token) {
+      if (logits[token] < lowest) continue;
+      double score = double{logits[token]} - highest;
+      if (score + (temperature > 0 ? temperature * gumbel_bound(bits_[token]) : 0) < floor) continue;
+      if (temperature > 0) score += temperature * gumbel(bits_[token]);
+      total =
+          score > scores[0] ? total * std::exp(scores[0] - score) + 1 : total + std::exp(score - scores[0]);
+      insert(token, score, tokens, scores);
+      floor = std::min(scores.back(), std::max(scores[0], least_best) - kNegligible);
+    }
+    for (std::size_t i = 0; i < scores.size(); ++i) {
+      confidences[i] = static_cast<float>(std::exp(scores[i] - scores[0]) / total);
+    }
+  }
+
+ private:
+  const float* adjust(const float* row, const Draw& draw) {
+    if (draw.adjusted.empty()) return row;
+    adjusted_.assign(row, row + vocabulary_);
+    for (std::size_t i = 0; i < draw.adjusted.size(); ++i) {
+      float& logit = adjusted_[draw.adjusted[i]];
+      logit = (logit > 0 ? logit / draw.penalties[i] : logit * draw.penalties[i]) + draw.offsets[i];
+    }
+    return adjusted_.data();
+  }
+
+  // The least logit that passes top-k, top-p and min-p.
+  float lowest_kept(const float* logits, float highest, const Draw& draw) {
+    float lowest = -FLT_MAX;
+    if (draw.top_k > 0 && draw.top_k < vocabulary_) {
+      kept_.assign(logits, logits + vocabulary_);
+      std::ranges::nth_element(kept_, kept_.begin() + draw.top_k - 1, std::greater{});
+      lowest = std::max(lowest, kept_[draw.top_k - 1]);
+    }
+    if (draw.top_p < 1) lowest = nucleus_edge(logits, highest, lowest, draw);
+    if (draw.min_p > 0) {
+      const double edge = highest + draw.temperature * std::log(draw.min_p);
+      const auto rounded = static_cast<float>(edge);
+      lowest = std::max(lowest, rounded < edge ? std::nextafter(rounded, FLT_MAX) : rounded);
+    }
+    return lowest;
+  }
+
+  float nucleus_edge(const float* logits, float highest, float lowest, const Draw& draw) {
+    const auto scale = static_cast<float>(std::min(1 / draw.temperature, double{FLT_MAX}));
+    weights_.resize(vocabulary_);
+    kernels_.exponentials(logits, vocabulary_, highest, scale, weights_.data());
+    double total = 0;
+    for (Index token = 0; token < vocabulary_; ++token)
+      total += logits[token] >= lowest ? weights_[token] : 0;
+
+    // Tokens this light cannot fill the tail between them, so none of them is in the nucleus.
+    const double light = (1 - draw.top_p) * total / static_cast<double>(vocabulary_) / 2;
+    nucleus_.clear();
+    for (Index token = 0; token < vocabulary_; ++token) {
+      if (logits[token] >= lowest && weights_[token] >= light)
+        nucleus_.emplace_back(logits[token], weights_[token]);
+    }
+    // A heap, since the nucleus is usually a handful of these.
+    std::ranges::make_heap(nucleus_);
+    float edge = highest;
+    for (double mass = 0; mass < draw.top_p * total && !nucleus_.empty(); nucleus_.pop_back()) {
+      std::ranges::pop_heap(nucleus_);
+      edge = nucleus_.back().first;
+      mass += nucleus_.back().second;
+    }
+    return edge;
+  }
+
+  static void insert(std::int32_t token, double score, std::span<std::int32_t> tokens,
+                     std::vector<double>& scores) {
+    for (std::size_t i = scores.size(); i > 0 && score > scores[i - 1]; --i) {
+      if (i < scores.size()) {
+        scores[i] = scores[i - 1];
+        tokens[i] = tokens[i - 1];
+      }
+      scores[i - 1] = score;
+      tokens[i - 1] = token;
+    }
+  }
+
+  const Kernels& kernels_;
+  Index vocabulary_;
+  std::vector<float> adjusted_, kept_, weights_;
+  std::vector<std::pair<float, float>> nucleus_;  // Logit and weight.
+  std::vector<std::uint32_t> bits_;
+};
+
+void check(const Draw& draw, Index vocabulary) {
+  require(std::isfinite(draw.temperature) && draw.temperature >= 0,
+          "the temperature must be finite and not negative");
+  require(draw.penalties.size() == draw.adjusted.size() && draw.offsets.size() == draw.adjusted.size(),
+          "an adjustment's arrays differ in length");
+  for (const Index token : draw.adjusted)
+    require(within(token, vocabulary), "an adjusted token lies outside the vocabulary");
+}
+
+}  // namespace
+
+Ranking sample(const Kernels& kernels, Rows logits, const std::vector<Draw>& draws, Index ranks,
+               int threads) {
+  require(std::ssize(draws) == logits.count, "each row of logits needs one draw");
+  require(ranks > 0 && threads > 0, "ranks and threads must be positive");
+  for (const Draw& draw : draws) check(draw, logits.width);
+  Ranking ranking{{draws.size(), std::vector<std::int32_t>(ranks, kNoToken)},
+                  {draws.size(), std::vector<float>(ranks)}};
+#pragma omp parallel num_threads(threads) if (logits.count > 1)
+  {
+    RowSampler sampler(kernels, logits.width);
+#pragma omp for schedule(dynamic)
+    for (Index row = 0; row < logits.count; ++row) {
+      sampler.rank(logits[row], draws[row], ranking.token_ids[row], ranking.confidences[row]);
+    }
+  }
+  return ranking;
+}
+
+}  // namespace draftline

@@ -1,0 +1,28 @@
+// Keyed Gumbel sampling, as `draftline_kernels.draw` defines it.
+#pragma once
+
+#include <span>
+#include <vector>
+
+#include "kernels.h"
+
+namespace draftline {
+
+struct Draw {
+  std::int64_t seed;
+  std::uint32_t position;
+  double temperature;
+  Index top_k;
+  double top_p, min_p;
+  std::span<const std::int32_t> adjusted;
+  std::span<const float> penalties, offsets;
+};
+
+struct Ranking {
+  std::vector<std::vector<std::int32_t>> token_ids;
+  std::vector<std::vector<float>> confidences;
+};
+
+Ranking sample(const Kernels& kernels, Rows logits, const std::vector<Draw>& draws, Index ranks, int threads);
+
+}  // namespace draftline

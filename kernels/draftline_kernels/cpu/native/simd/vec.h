@@ -1,0 +1,91 @@
+// The vector of the instruction set being compiled, and the arithmetic built on it.
+//
+// Everything under simd/ is compiled once for each instruction set, in an unnamed namespace so that
+// the linker never takes one set's code for another's.
+#pragma once
+
+#include <algorithm>
+#include <cstring>
+#include <limits>
+#include <type_traits>
+
+#if defined(DRAFTLINE_AVX512)
+#include "avx512.h"
+#elif defined(DRAFTLINE_AVX2)
+#include "avx2.h"
+#else
+#include "portable.h"
+#endif
+
+namespace draftline {
+namespace {
+
+constexpr float kInfinity = std::numeric_limits<float>::infinity();
+
+// Loads up to 16 of the `count` floats at `p`; `filler` stands in for the rest.
+inline Vec load_some(const float* p, Index count, float filler = 0) {
+  if (count >= kLanes) return Vec::load(p);
+  float lanes[kLanes];
+  for (Index i = 0; i < kLanes; ++i) lanes[i] = i < count ? p[i] : filler;
+  return Vec::load(lanes);
+}
+
+inline void store_some(Vec x, float* p, Index count) {
+  if (count >= kLanes) return x.store(p);
+  float lanes[kLanes];
+  x.store(lanes);
+  std::memcpy(p, lanes, count * sizeof(float));
+}
+
+template <class Combine>
+float fold(Vec x, Combine combine) {
+  float lanes[kLanes];
+  x.store(lanes);
+  for (Index half = kLanes / 2; half > 0; half /= 2) {
+    for (Index i = 0; i < half; ++i) lanes[i] = combine(lanes[i], lanes[i + half]);
+  }
+  return lanes[0];
+}
+
+inline float sum_of(Vec x) {
+  return fold(x, [](float a, float b) { return a + b; });
+}
+
+inline float max_of(Vec x) {
+  return fold(x, [](float a, float b) { return a > b ? a : b; });
+}
+
+// Clamped to e^-60 and e^60, which keeps slow subnormal numbers out of later products. NaN stays NaN.
+inline Vec exp(Vec x) {
+  x = min(Vec::all(60), max(Vec::all(-60), x));
+  // Adding 1.5 * 2^23 rounds to a whole number, and leaves it, with the exponent's bias, in the low bits.
+  const Vec rounder = Vec::all(12582912.0F + 127);
+  const Vec biased = fma(x, Vec::all(1.44269504F), rounder);
+  const Vec whole = biased - rounder;
+  // ln 2 in two parts, the first with few enough bits that its product is exact.
+  const Vec rest = fma(whole, Vec::all(-1.42860677e-6F), fma(whole, Vec::all(-0.693145752F), x));
+  Vec series = Vec::all(1.0F / 720);
+  for (const float term : {1.0F / 120, 1.0F / 24, 1.0F / 6, 0.5F, 1.0F, 1.0F}) {
+    series = fma(series, rest, Vec::all(term));
+  }
+  return series * biased.as_exponent();
+}
+
+// To nearest, ties to even.
+inline Bf16 to_bf16(float x) {
+  std::uint32_t bits = 0;
+  std::memcpy(&bits, &x, sizeof bits);
+  return x == x ? (bits + 0x7FFF + (bits >> 16 & 1)) >> 16 : 0x7FC0;
+}
+
+// Calls `body` with `n`, from 1 to `Most`, as a compile-time constant.
+template <Index Most, class Body>
+void with_constant(Index n, Body body) {
+  if constexpr (Most > 1) {
+    if (n < Most) return with_constant<Most - 1>(n, body);
+  }
+  body(std::integral_constant<Index, Most>{});
+}
+
+}  // namespace
+}  // namespace draftline

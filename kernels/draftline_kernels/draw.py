@@ -1,0 +1,58 @@
+"""How a row of logits becomes a token.
+
+A token's score is `logit + temperature * g`, where `g` is Gumbel noise keyed by the seed, the
+position and the token's id. The best score is an exact sample from the tempered distribution, and
+at temperature 0 it is the greedy choice.
+
+    bits = Philox4x32-10(key=seed, counter=(token // 4, position, 0, 0))[token % 4]
+    g = -log(-log((bits + 0.5) / 2**32))
+"""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+NO_TOKEN = -1
+
+
+class Adjustment(NamedTuple):
+    """Penalties and biases for some distinct tokens.
+
+    A positive logit is divided by its token's penalty and a negative one multiplied by it. Then the
+    offset is added.
+    """
+
+    token_ids: NDArray[np.int32]
+    penalties: NDArray[np.float32]
+    offsets: NDArray[np.float32]
+
+
+@dataclass(frozen=True, slots=True)
+class Draw:
+    """The settings for one row.
+
+    Top-k, top-p and min-p apply in that order, and not at temperature 0. Each keeps every token that
+    ties with the last one that it admits, so none depends on an order among equals.
+    """
+
+    seed: int = 0
+    position: int = 0
+    temperature: float = 0.0
+    top_k: int = 0
+    top_p: float = 1.0
+    min_p: float = 0.0
+    adjustment: Adjustment | None = None
+
+
+class Ranking(NamedTuple):
+    """Each row's best tokens, best first, the lower id first among equals.
+
+    `NO_TOKEN` fills the ranks that the filters left empty, and a whole row whose logits hold a NaN
+    or have no finite maximum. A confidence is the softmax of the scores: a guess at how likely a
+    similar model is to pick that token under the same noise.
+    """
+
+    token_ids: list[list[int]]  # [rows][ranks]
+    confidences: list[list[float]]  # [rows][ranks]

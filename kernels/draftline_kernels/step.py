@@ -1,0 +1,29 @@
+"""The one shape of work that a model runs."""
+
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+MASK_BITS = 64
+
+
+@dataclass(frozen=True, slots=True)
+class Step:
+    """A batch of rows, one for each token, grouped by request.
+
+    A request's block table maps its offsets 0, 1, 2... to cache slots. A row attends to the first
+    `visible` offsets, and to offset `visible + i` for each bit `i` of its mask. So a prompt token
+    has `visible = position + 1` and no mask, while a tree node has the root's position for
+    `visible`, and bits for its ancestors and itself.
+    """
+
+    token_ids: NDArray[np.int32]  # [rows]
+    positions: NDArray[np.int32]  # [rows]
+    slots: NDArray[np.int32]  # [rows] where the row's key and value go
+    visible: NDArray[np.int32]  # [rows]
+    masks: NDArray[np.uint64]  # [rows]
+    row_starts: NDArray[np.int32]  # [requests + 1]
+    lengths: NDArray[np.int32]  # [requests] one past the last offset that any row attends to
+    block_tables: NDArray[np.int32]  # [requests, blocks] padded with zeros
+    output_rows: NDArray[np.int32]  # [outputs] the rows whose logits are wanted
