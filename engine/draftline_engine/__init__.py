@@ -1,0 +1,39 @@
+"""draftline's engine, as a library.
+
+    engine = load_engine(EngineSettings(model="HuggingFaceTB/SmolLM2-360M-Instruct"))
+    prompt = engine.tokenizer.encode_chat([Message("user", "Why is the sky blue?")])
+    for token in engine.generate(Request(prompt, max_output_tokens=64)):
+        print(token.text, end="")
+
+Importing this package does not import PyTorch: `load_engine` does.
+"""
+
+from draftline_engine.engine import Engine
+from draftline_engine.errors import InvalidRequest, LoadError
+from draftline_engine.limits import Limits
+from draftline_engine.loading import load_engine
+from draftline_engine.request import Message, Request, SamplingParams
+from draftline_engine.settings import EngineSettings
+from draftline_engine.stats import Stats
+from draftline_engine.text.tokenizer import Tokenizer
+from draftline_engine.tree import Candidates
+from draftline_engine.update import Ending, Token, Update, Usage
+
+__all__ = [
+    "Candidates",
+    "Ending",
+    "Engine",
+    "EngineSettings",
+    "InvalidRequest",
+    "Limits",
+    "LoadError",
+    "Message",
+    "Request",
+    "SamplingParams",
+    "Stats",
+    "Token",
+    "Tokenizer",
+    "Update",
+    "Usage",
+    "load_engine",
+]

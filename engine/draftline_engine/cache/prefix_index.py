@@ -1,0 +1,68 @@
+"""Finds cached blocks by their content."""
+
+import hashlib
+from array import array
+from bisect import bisect_left, insort
+from collections.abc import Sequence
+
+Tokens = tuple[int, ...]
+
+
+def first_hash(salt: str) -> bytes:
+    # The tags keep any salt from hashing like a run of tokens.
+    return hashlib.sha256(b"salt" + salt.encode()).digest()
+
+
+def next_hash(parent: bytes, tokens: Sequence[int]) -> bytes:
+    return hashlib.sha256(b"next" + parent + array("i", tokens).tobytes()).digest()
+
+
+class PrefixIndex:
+    """Blocks, full or not, filed under the hash of everything before them.
+
+    Siblings are sorted by their tokens, so the longest match is next to where a newcomer would go.
+    """
+
+    def __init__(self) -> None:
+        self._children: dict[bytes, list[tuple[Tokens, int]]] = {}
+        self._filed: dict[int, tuple[bytes, Tokens]] = {}
+
+    def __contains__(self, block: int) -> bool:
+        return block in self._filed
+
+    def file(self, block: int, parent: bytes, tokens: Tokens) -> None:
+        """Offer a block whose first slots hold `tokens`, computed and in place."""
+        self.forget(block)
+        self._filed[block] = parent, tokens
+        insort(self._children.setdefault(parent, []), (tokens, block))
+
+    def forget(self, block: int) -> None:
+        if block not in self._filed:
+            return
+        parent, tokens = self._filed.pop(block)
+        siblings = self._children[parent]
+        del siblings[bisect_left(siblings, (tokens, block))]
+        if not siblings:
+            del self._children[parent]
+
+    def longest_match(self, parent: bytes, tokens: Tokens) -> tuple[int, int]:
+        """How many of `tokens` one block starts with, and that block."""
+        siblings = self._children.get(parent, [])
+        place = bisect_left(siblings, (tokens, -1))
+        neighbours = siblings[max(place - 1, 0) : place + 1]
+        return max(((_common_length(tokens, held), block) for held, block in neighbours), default=(0, -1))
+
+    def is_redundant(self, block: int) -> bool:
+        """Whether another block starts with all that this one holds."""
+        parent, tokens = self._filed[block]
+        siblings = self._children[parent]
+        place = bisect_left(siblings, (tokens, block))
+        neighbours = siblings[max(place - 1, 0) : place + 2]
+        return any(other != block and held[: len(tokens)] == tokens for held, other in neighbours)
+
+
+def _common_length(first: Tokens, second: Tokens) -> int:
+    if first == second:
+        return len(first)
+    differences = (i for i, (a, b) in enumerate(zip(first, second, strict=False)) if a != b)
+    return next(differences, min(len(first), len(second)))

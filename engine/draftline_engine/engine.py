@@ -1,0 +1,242 @@
+"""The engine: add requests, and step until they end."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Iterator, Sequence
+from typing import TYPE_CHECKING
+
+from draftline_engine.batch import Span
+from draftline_engine.cache.table import BlockTable
+from draftline_engine.limits import Limits
+from draftline_engine.paged_model import PagedModel
+from draftline_engine.request import GenerationDefaults, Request
+from draftline_engine.sampling import Sampler, logprobs_of
+from draftline_engine.scheduler import Scheduler
+from draftline_engine.speculation.drafter import Drafter, DraftOrder
+from draftline_engine.speculation.lookahead import Lookahead
+from draftline_engine.state import RequestState
+from draftline_engine.stats import Stats
+from draftline_engine.text.tokenizer import Tokenizer
+from draftline_engine.text.transcript import Transcript
+from draftline_engine.tree import MAX_NODES, Candidates, Tree
+from draftline_engine.update import Ending, Token, Update, Usage
+from draftline_kernels.draw import NO_TOKEN
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+
+class Engine:
+    """Synchronous, and for one thread. `load_engine` makes one."""
+
+    def __init__(
+        self,
+        target: PagedModel,
+        tokenizer: Tokenizer,
+        defaults: GenerationDefaults,
+        scheduler: Scheduler,
+        drafter: Drafter,
+        lookahead: Lookahead,
+    ) -> None:
+        self.target = target
+        self.drafter = drafter
+        self.tokenizer = tokenizer
+        self.limits = Limits(
+            target.context_length, target.vocabulary_size, target.pool.size * target.pool.block_size
+        )
+        self._defaults = defaults
+        self._scheduler = scheduler
+        self._lookahead = lookahead
+        self._states: dict[Hashable, RequestState] = {}
+        self._proposals: dict[RequestState, int] = {}  # With the depth wanted.
+        self._updates: list[Update] = []
+        self._usage = Usage()
+        self._preemptions = 0
+
+    @property
+    def has_work(self) -> bool:
+        return bool(self._states or self._updates)
+
+    def add(self, request_id: Hashable, request: Request, candidates: Candidates | None = None) -> None:
+        """Queue a request. With `candidates` it verifies them, and ends after its first other token."""
+        if candidates is not None:
+            self.limits.check_candidates(candidates)
+        state = self._open(request_id, request)
+        if state.ending:
+            self._end(state)
+            return
+        if candidates is not None:
+            state.candidates = Tree.from_candidates(state.tokens[-1], candidates)
+        self._scheduler.add(state)
+
+    def propose(self, request_id: Hashable, request: Request, lookahead_k: int | None = None) -> None:
+        """Queue a request for the drafter alone. Its one update holds the `proposal`."""
+        self.limits.check_lookahead(lookahead_k)
+        state = self._open(request_id, request)
+        depth = state.lookahead(self._lookahead.depth if lookahead_k is None else lookahead_k)
+        if state.ending or depth == 0:
+            self._answer_proposal(state, Tree(state.tokens[-1]))
+        else:
+            self._proposals[state] = min(depth, state.remaining)
+
+    def cancel(self, request_id: Hashable) -> None:
+        """End a request now, unless it has ended already."""
+        if state := self._states.get(request_id):
+            state.ending = Ending.CANCELLED
+            self._end(state)
+
+    def step(self) -> list[Update]:
+        """Schedule, draft, run the target once, verify, and commit."""
+        counts = self._schedule()
+        trees = self._draft([state for state, count in counts.items() if count == state.pending])
+        spans = {state: _span(state, count, trees.get(state)) for state, count in counts.items()}
+        if spans:
+            logits = self.target.forward(list(spans.values()))
+            draws = [d for state, tree in trees.items() for d in state.sampler.draws(tree, range(len(tree)))]
+            chosen = [best for (best,) in self.target.backend.sample(logits, draws, 1).token_ids]
+            row = 0
+            for state, span in spans.items():
+                rows = slice(row, row := row + len(span.nodes))
+                self._commit(state, span, chosen[rows], logits[rows])
+        updates, self._updates = self._updates, []
+        return updates
+
+    def generate(self, request: Request) -> Iterator[Token]:
+        """The tokens of one request, on an engine that has no other."""
+        if self.has_work:
+            raise RuntimeError("generate needs an idle engine: use add and step for several requests")
+        request_id = object()
+        self.add(request_id, request)
+        try:
+            while self.has_work:
+                for update in self.step():
+                    yield from update.tokens
+                    if update.ending is Ending.ERROR:
+                        raise ArithmeticError("the model's logits are not numbers")
+        finally:
+            self.cancel(request_id)
+            self._updates = [update for update in self._updates if update.request_id is not request_id]
+
+    def stats(self) -> Stats:
+        pool, running = self.target.pool, self._scheduler.running
+        # Only a request's last block has empty slots, and that one is never shared.
+        empty_slots = sum(state.table.capacity - state.table.length for state in running)
+        return Stats(
+            running=len(running) + len(self._proposals),
+            waiting=len(self._scheduler.waiting),
+            free_blocks=pool.free,
+            cached_blocks=pool.cached,
+            active_blocks=pool.active,
+            shared_blocks=pool.shared,
+            fragmentation=empty_slots / max(1, pool.active * pool.block_size),
+            acceptance_rate=self._lookahead.acceptance,
+            lookahead_k=self._lookahead.depth,
+            usage=self._usage,
+            offered_by_depth=self._lookahead.offered_by_depth.copy(),
+            accepted_by_depth=self._lookahead.accepted_by_depth.copy(),
+            preemptions=self._preemptions,
+            copies_on_write=pool.copies_on_write,
+        )
+
+    def _open(self, request_id: Hashable, request: Request) -> RequestState:
+        if request_id in self._states:
+            raise ValueError(f"a request with the id {request_id!r} has not ended yet")
+        self.limits.check_request(request)
+        params = request.sampling
+        stop_tokens = {*params.stop_token_ids, *(() if params.ignore_eos else self._defaults.eos_token_ids)}
+        limit = self.limits.output_limit(request)
+        state = self._states[request_id] = RequestState(
+            request_id,
+            request,
+            BlockTable(self.target.pool, request.cache_salt),
+            Sampler(params, self._defaults, request.prompt_tokens),
+            Transcript(self.tokenizer.detokenizer(), params.stop, stop_tokens, limit),
+        )
+        return state
+
+    def _schedule(self) -> dict[RequestState, int]:
+        schedule = self._scheduler.schedule()
+        for state in schedule.admitted:
+            self._count(state, state.leave_queue())
+        for state in schedule.preempted:
+            self.drafter.release(state.id)
+        self._preemptions += len(schedule.preempted)
+        return schedule.counts
+
+    def _draft(self, ready: Sequence[RequestState]) -> dict[RequestState, Tree]:
+        """A tree for each request whose newest token runs in this step. Also answers proposals."""
+        depth = self._lookahead.depth
+        # Drafting waits until the first token has gone out. The bonus takes the last place in the output.
+        streams = (state for state in ready if state.usage.output_tokens and not state.candidates)
+        depths = {state: min(state.lookahead(depth), state.remaining - 1) for state in streams}
+        orders = {
+            state: DraftOrder(state.id, state.tokens, state.request.cache_salt, state.sampler, depth)
+            for state, depth in (depths | self._proposals).items()
+            if depth > 0
+        }
+        drafted = dict(zip(orders, self.drafter.propose(list(orders.values())), strict=True))
+        for state in list(self._proposals):
+            if tree := drafted[state]:
+                self._answer_proposal(state, tree)
+        return {state: _fit(state, state.candidates or drafted.get(state)) for state in ready}
+
+    def _commit(self, state: RequestState, span: Span, chosen: Sequence[int], logits: Tensor) -> None:
+        """Verify a span's tree, and pass its tokens through the stop rules one at a time."""
+        root = span.root_offset
+        path = span.tree.walk(chosen) if span.tree else []
+        tokens = []
+        for node in path:
+            if chosen[node] == NO_TOKEN:
+                state.ending = Ending.ERROR
+                break
+            token = state.commit(chosen[node], accepted=node != path[-1])
+            if (top := state.request.sampling.logprobs) is not None:
+                token = token._replace(logprobs=logprobs_of(logits[node], token.id, top))
+            tokens.append(token)
+            if state.ending:
+                break
+        state.table.keep_path(root, path[: len(tokens)])
+        state.table.commit(state.tokens, root + len(tokens))
+
+        accepted, drafted = sum(token.accepted for token in tokens), len(span.nodes[1:])
+        self._count(state, Usage(0, 0, len(tokens), drafted, accepted, target_steps=1))
+        # A caller's own trees say nothing about our drafter.
+        if span.tree and drafted and not state.candidates:
+            self._lookahead.record(span.tree.depth, accepted)
+        if state.ending:
+            self._end(state, tokens)
+        elif tokens:
+            self._updates.append(state.update(tokens))
+
+    def _count(self, state: RequestState, usage: Usage) -> None:
+        state.usage = state.usage.plus(usage)
+        self._usage = self._usage.plus(usage)
+
+    def _answer_proposal(self, state: RequestState, tree: Tree) -> None:
+        state.ending = Ending.ANSWERED
+        self._end(state, proposal=tree.to_candidates())
+
+    def _end(
+        self, state: RequestState, tokens: Sequence[Token] = (), proposal: Candidates | None = None
+    ) -> None:
+        """Every ending comes through here."""
+        del self._states[state.id]
+        self._proposals.pop(state, None)
+        self._scheduler.remove(state)
+        self.drafter.release(state.id)
+        self._updates.append(state.update(tokens, proposal))
+
+
+def _fit(state: RequestState, tree: Tree | None) -> Tree:
+    """As much of a tree as has room, with its slots reserved. A tree never causes a preemption."""
+    if tree is None:
+        return Tree(state.tokens[-1])
+    root = len(state.tokens) - 1
+    tree = tree.cut(depth=state.remaining - 1, size=min(MAX_NODES, state.table.reach - root))
+    state.table.reserve(root + len(tree))
+    return tree
+
+
+def _span(state: RequestState, count: int, tree: Tree | None) -> Span:
+    start = state.table.length
+    return Span(state.table, state.tokens[start : start + count - bool(tree)], tree)

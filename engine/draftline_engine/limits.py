@@ -1,0 +1,146 @@
+"""What a request may ask for. Anything that passes here, the engine can finish."""
+
+from collections.abc import Collection, Iterable, Sequence, Sized
+from dataclasses import dataclass
+
+from draftline_engine.errors import InvalidRequest
+from draftline_engine.request import Message, Request, SamplingParams
+from draftline_engine.tree import MAX_NODES, Candidates
+
+MAX_LOOKAHEAD = 16
+ROLES = ("system", "developer", "user", "assistant", "tool")
+INT32_MAX = 2**31 - 1
+
+# Several times what real text takes, and little enough to tokenize in a fraction of a second.
+PROMPT_BYTES_PER_TOKEN = 32
+LEAST_PROMPT_BYTES = 256 * 1024
+
+
+@dataclass(frozen=True, slots=True)
+class Limits:
+    context_length: int
+    vocabulary_size: int
+    cache_tokens: int
+    max_messages: int = 2048
+    max_stop_strings: int = 64
+    max_stop_bytes: int = 256
+    max_stop_token_ids: int = 256
+    max_logit_biases: int = 1024
+    max_logprobs: int = 20
+    max_label_bytes: int = 1024
+    max_candidates: int = MAX_NODES - 1
+    max_lookahead_k: int = MAX_LOOKAHEAD
+
+    @property
+    def max_prompt_bytes(self) -> int:
+        return max(LEAST_PROMPT_BYTES, PROMPT_BYTES_PER_TOKEN * self.context_length)
+
+    def output_limit(self, request: Request) -> int:
+        """The most output tokens, `generated_tokens` included."""
+        prompt = len(request.prompt_tokens)
+        wanted = request.max_output_tokens or self.cache_tokens - prompt
+        return min(wanted, self.context_length - prompt)
+
+    def check_request(self, request: Request, prompt_field: str = "prompt_tokens") -> None:
+        prompt = len(request.prompt_tokens)
+        room = min(self.context_length, self.cache_tokens)
+        holder = "the context" if room == self.context_length else "this server's cache"
+        if not 0 < prompt < room:
+            raise InvalidRequest(
+                f"{prompt_field} must come to between 1 and {room - 1} tokens, "
+                f"since {holder} holds {room}, but has {prompt}"
+            )
+        self.check_token_ids(prompt_field, request.prompt_tokens)
+        check_range("max_output_tokens", request.max_output_tokens, 1, INT32_MAX)
+        if prompt + self.output_limit(request) > self.cache_tokens:
+            raise InvalidRequest(
+                f"max_output_tokens must be at most {self.cache_tokens - prompt} with this prompt, since "
+                f"this server's cache holds {self.cache_tokens} tokens, but is {request.max_output_tokens}"
+            )
+        check_count("generated_tokens", request.generated_tokens, room - prompt)
+        self.check_token_ids("generated_tokens", request.generated_tokens)
+        check_range("max_lookahead_k", request.max_lookahead_k, 0, INT32_MAX)
+        self.check_label("cache_salt", request.cache_salt)
+        self.check_sampling(request.sampling)
+
+    def check_sampling(self, sampling: SamplingParams) -> None:
+        check_range("sampling.temperature", sampling.temperature, 0, 100)
+        if sampling.top_p is not None and not 0 < sampling.top_p <= 1:
+            raise InvalidRequest(f"sampling.top_p must be above 0 and at most 1, but is {sampling.top_p:g}")
+        check_range("sampling.top_k", sampling.top_k, 0, INT32_MAX)
+        check_range("sampling.min_p", sampling.min_p, 0, 1)
+        check_range("sampling.seed", sampling.seed, -(2**63), 2**63 - 1)
+        check_range("sampling.repetition_penalty", sampling.repetition_penalty, 0.001, 1000)
+        check_range("sampling.presence_penalty", sampling.presence_penalty, -2, 2)
+        check_range("sampling.frequency_penalty", sampling.frequency_penalty, -2, 2)
+        check_range("sampling.logprobs", sampling.logprobs, 0, self.max_logprobs)
+
+        check_count("sampling.logit_bias", sampling.logit_bias, self.max_logit_biases)
+        self.check_token_ids("sampling.logit_bias", sampling.logit_bias.keys())
+        for token, bias in sampling.logit_bias.items():
+            check_range(f"sampling.logit_bias[{token}]", bias, -100, 100)
+
+        if isinstance(sampling.stop, str):
+            raise InvalidRequest("sampling.stop must be a list of strings, but is one string")
+        check_count("sampling.stop", sampling.stop, self.max_stop_strings)
+        for index, stop in enumerate(sampling.stop):
+            _check_bytes(f"sampling.stop[{index}]", [stop], self.max_stop_bytes)
+            if not stop:
+                raise InvalidRequest(f"sampling.stop[{index}] must not be empty")
+        check_count("sampling.stop_token_ids", sampling.stop_token_ids, self.max_stop_token_ids)
+        self.check_token_ids("sampling.stop_token_ids", sampling.stop_token_ids)
+
+    def check_candidates(self, candidates: Candidates) -> None:
+        check_count("candidates.candidate_tokens", candidates.tokens, self.max_candidates)
+        self.check_token_ids("candidates.candidate_tokens", candidates.tokens)
+        if len(candidates.parents) != len(candidates.tokens):
+            raise InvalidRequest(
+                f"candidates.parent_indices must be empty or have one entry for each of the "
+                f"{len(candidates.tokens)} tokens, but has {len(candidates.parents)}"
+            )
+        for index, parent in enumerate(candidates.parents):
+            check_range(f"candidates.parent_indices[{index}]", parent, -1, index - 1)
+
+    def check_lookahead(self, lookahead_k: int | None) -> None:
+        check_range("lookahead_k", lookahead_k, 0, self.max_lookahead_k)
+
+    def check_text(self, field: str, text: str) -> None:
+        _check_bytes(field, [text], self.max_prompt_bytes)
+
+    def check_messages(self, messages: Sequence[Message]) -> None:
+        check_count("messages", messages, self.max_messages)
+        _check_bytes("messages", (message.content for message in messages), self.max_prompt_bytes)
+        for index, message in enumerate(messages):
+            if message.role not in ROLES:
+                raise InvalidRequest(f"messages[{index}].role must be one of {', '.join(ROLES)}")
+
+    def check_label(self, field: str, label: str) -> None:
+        _check_bytes(field, [label], self.max_label_bytes)
+
+    def check_token_ids(self, field: str, token_ids: Collection[int]) -> None:
+        for token in (min(token_ids, default=0), max(token_ids, default=0)):
+            if not 0 <= token < self.vocabulary_size:
+                raise InvalidRequest(
+                    f"{field} must hold token ids from 0 to {self.vocabulary_size - 1}, but holds {token}"
+                )
+
+
+def check_range(field: str, value: float | None, low: float, high: float) -> None:
+    # NaN fails both comparisons.
+    if value is not None and not low <= value <= high:
+        shown = f"{value:g}" if isinstance(value, float) else value
+        raise InvalidRequest(f"{field} must be from {low} to {high}, but is {shown}")
+
+
+def check_count(field: str, entries: Sized, most: int) -> None:
+    if len(entries) > most:
+        raise InvalidRequest(f"{field} may have at most {most} entries, but has {len(entries)}")
+
+
+def _check_bytes(field: str, texts: Iterable[str], most: int) -> None:
+    try:
+        size = sum(len(text.encode()) for text in texts)
+    except UnicodeEncodeError:
+        raise InvalidRequest(f"{field} must be valid Unicode, but holds a lone surrogate") from None
+    if size > most:
+        raise InvalidRequest(f"{field} may take at most {most} bytes, but takes {size}")

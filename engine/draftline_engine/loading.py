@@ -1,0 +1,92 @@
+"""Builds an engine from its settings. All that can be checked is checked before any weight is read."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+from draftline_engine.engine import Engine
+from draftline_engine.errors import LoadError
+from draftline_engine.paged_model import PagedModel
+from draftline_engine.scheduler import Scheduler
+from draftline_engine.settings import EngineSettings
+from draftline_engine.speculation.draft_model import DraftModel
+from draftline_engine.speculation.drafter import Drafter, NoDrafter
+from draftline_engine.speculation.lookahead import Lookahead, parse_policy
+from draftline_kernels import Backend, BackendError, create_backend
+
+if TYPE_CHECKING:
+    from draftline_engine.models.checkpoint import Checkpoint
+
+WORKING_BYTES = 512 * 2**20  # Activations, logits, and one weight as it is being loaded.
+CACHE_SHARE = 0.8  # Of the memory left after that, when the number of blocks is not set.
+CATCH_UP_CHUNKS = 2  # A draft model reads this many prompt budgets in a step.
+
+
+def load_engine(settings: EngineSettings | None = None) -> Engine:
+    """Download the models if need be, and load them. Raises `LoadError`."""
+    from draftline_engine.models.checkpoint import Checkpoint
+
+    settings = settings or EngineSettings()
+    try:
+        backend = create_backend(settings.backend, settings.threads, settings.cpu_isa)
+    except BackendError as error:
+        raise LoadError(str(error)) from error
+    target = Checkpoint(settings.model)
+    draft = Checkpoint(name) if (name := settings.draft_model_in_use) else None
+    if draft:
+        _check_pair(target, draft)
+    blocks = _count_blocks(settings, backend, [target, draft] if draft else [target])
+    prompt_budget = settings.prompt_budget or backend.default_prompt_budget
+
+    def load(checkpoint: Checkpoint) -> PagedModel:
+        model = checkpoint.load(backend)
+        return PagedModel(model, backend, target.vocabulary_size, blocks, settings.block_size)
+
+    paged_target = load(target)
+    drafter: Drafter = DraftModel(load(draft), CATCH_UP_CHUNKS * prompt_budget) if draft else NoDrafter()
+    return Engine(
+        paged_target,
+        target.tokenizer,
+        target.generation_defaults,
+        Scheduler(paged_target.pool, settings.max_running, prompt_budget),
+        drafter,
+        Lookahead(parse_policy(settings.speculation if draft else "off")),
+    )
+
+
+def _check_pair(target: Checkpoint, draft: Checkpoint) -> None:
+    if (
+        draft.tokenizer.vocabulary != target.tokenizer.vocabulary
+        or draft.vocabulary_size < target.vocabulary_size
+    ):
+        raise LoadError(
+            f"{draft.name} has another vocabulary than {target.name}: "
+            "choose a draft model of the same family, or pass --draft-model none"
+        )
+
+
+def _count_blocks(settings: EngineSettings, backend: Backend, checkpoints: Sequence[Checkpoint]) -> int:
+    """How many blocks each model's pool gets."""
+    free = backend.free_memory()
+    weights = backend.weight_bytes * sum(checkpoint.shape.parameters for checkpoint in checkpoints)
+    values = sum(checkpoint.shape.cache_layout.values_per_slot for checkpoint in checkpoints)
+    block = backend.cache_value_bytes * values * settings.block_size
+    fitting = (free - weights - WORKING_BYTES) // block
+    if fitting < 2:
+        raise LoadError(
+            f"the weights and their working space take {_gib(weights + WORKING_BYTES)}, and {_gib(free)} "
+            "is free: choose a smaller model, or give the server more memory"
+        )
+    if settings.kv_blocks is None:
+        return max(2, min(int(fitting * CACHE_SHARE), backend.max_default_blocks))
+    if settings.kv_blocks > fitting:
+        raise LoadError(
+            f"{settings.kv_blocks} cache blocks take {_gib(settings.kv_blocks * block)}, and "
+            f"{_gib(fitting * block)} is free beside the weights: set --kv-blocks to at most {fitting}"
+        )
+    return settings.kv_blocks
+
+
+def _gib(size: int) -> str:
+    return f"{size / 2**30:.1f} GiB"

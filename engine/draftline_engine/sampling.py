@@ -1,0 +1,108 @@
+"""A request's sampling settings, turned into one draw for each node of a tree."""
+
+from __future__ import annotations
+
+import secrets
+from array import array
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from typing import TYPE_CHECKING, TypeVar
+
+import numpy as np
+
+from draftline_engine.request import GenerationDefaults, SamplingParams
+from draftline_engine.tree import Tree
+from draftline_engine.update import Logprobs
+from draftline_kernels import Adjustment, Draw
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+Value = TypeVar("Value")
+
+
+class Sampler:
+    """A draw depends on the text before its token, and not on how that text came to be committed."""
+
+    def __init__(self, params: SamplingParams, defaults: GenerationDefaults, prompt: Sequence[int]) -> None:
+        # Short enough to survive a JSON client that reads numbers as doubles.
+        self.seed = _or_default(params.seed, secrets.randbits(53))
+        self._filters = (
+            _or_default(params.temperature, defaults.temperature),
+            _or_default(params.top_k, defaults.top_k),
+            _or_default(params.top_p, defaults.top_p),
+            _or_default(params.min_p, defaults.min_p),
+        )
+        self._length = len(prompt)
+        repetition = _or_default(params.repetition_penalty, defaults.repetition_penalty)
+        adjusts = repetition != 1 or params.presence_penalty or params.frequency_penalty or params.logit_bias
+        self._penalties = Penalties(params, repetition, prompt) if adjusts else None
+
+    def commit(self, token: int) -> None:
+        self._length += 1
+        if self._penalties:
+            self._penalties.commit(token)
+
+    def draws(self, tree: Tree, nodes: Iterable[int]) -> list[Draw]:
+        """How to pick the token that follows each node."""
+        return [
+            Draw(
+                self.seed,
+                self._length + tree.depths[node],
+                *self._filters,
+                self._penalties.after(tree.tokens_to(node)) if self._penalties else None,
+            )
+            for node in nodes
+        ]
+
+
+class Penalties:
+    """The repetition penalty covers prompt and output. Presence and frequency count the output."""
+
+    def __init__(self, params: SamplingParams, repetition: float, prompt: Sequence[int]) -> None:
+        self._params = params
+        self._repetition = repetition
+        self._counts: Counter[int] = Counter()
+        repeated = set(prompt) if repetition != 1 else set()
+        self._token_ids = array("i", repeated | set(params.logit_bias))
+        self._penalties = array("f", (repetition if token in repeated else 1 for token in self._token_ids))
+        self._offsets = array("f", (params.logit_bias.get(token, 0) for token in self._token_ids))
+        self._places = {token: place for place, token in enumerate(self._token_ids)}
+
+    def commit(self, token: int) -> None:
+        self._token_ids, self._penalties, self._offsets = self._with([token])
+        self._places.setdefault(token, len(self._places))
+        self._counts[token] += 1
+
+    def after(self, drafted: Sequence[int]) -> Adjustment:
+        token_ids, penalties, offsets = self._with(drafted)
+        return Adjustment(
+            np.frombuffer(token_ids, np.int32),
+            np.frombuffer(penalties, np.float32),
+            np.frombuffer(offsets, np.float32),
+        )
+
+    def _with(self, tokens: Sequence[int]) -> tuple[array[int], array[float], array[float]]:
+        token_ids, penalties, offsets = self._token_ids[:], self._penalties[:], self._offsets[:]
+        params = self._params
+        for token, count in Counter(tokens).items():
+            frequency = params.frequency_penalty * (self._counts[token] + count)
+            offset = params.logit_bias.get(token, 0) - params.presence_penalty - frequency
+            if (place := self._places.get(token)) is not None:
+                penalties[place], offsets[place] = self._repetition, offset
+            else:
+                token_ids.append(token)
+                penalties.append(self._repetition)
+                offsets.append(offset)
+        return token_ids, penalties, offsets
+
+
+def logprobs_of(logits: Tensor, token: int, top: int) -> Logprobs:
+    # One row at a time, so that the batch cannot change the order of the sum.
+    logprobs = logits.log_softmax(0)
+    values, token_ids = logprobs.topk(min(top, len(logprobs)))
+    return Logprobs(float(logprobs[token]), list(zip(token_ids.tolist(), values.tolist(), strict=True)))
+
+
+def _or_default(value: Value | None, default: Value) -> Value:
+    return default if value is None else value

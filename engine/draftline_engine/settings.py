@@ -1,0 +1,45 @@
+"""What an engine is made from. `docs/configuration.md` describes each setting."""
+
+from dataclasses import dataclass
+
+from draftline_engine.errors import LoadError
+from draftline_engine.speculation.lookahead import parse_policy
+
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
+DEFAULT_DRAFT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+WEIGHTS = ("auto",)
+
+
+@dataclass(frozen=True, slots=True)
+class EngineSettings:
+    """`None` leaves a setting to be worked out from the model and the machine."""
+
+    model: str = DEFAULT_MODEL
+    draft_model: str | None = None
+    speculation: str = "auto"
+    weights: str = "auto"
+    backend: str = "auto"
+    cpu_isa: str = "auto"
+    deterministic: bool = False
+    kv_blocks: int | None = None
+    block_size: int = 16
+    max_running: int = 64
+    prompt_budget: int | None = None
+    threads: int | None = None
+
+    def __post_init__(self) -> None:
+        for name in ("kv_blocks", "block_size", "max_running", "prompt_budget", "threads"):
+            if (value := getattr(self, name)) is not None and value < 1:
+                raise LoadError(f"{name} must be at least 1, but is {value}")
+        if self.weights not in WEIGHTS:
+            raise LoadError(f"weights must be {' or '.join(WEIGHTS)}, but is {self.weights!r}")
+        try:
+            parse_policy(self.speculation)
+        except ValueError as error:
+            raise LoadError(f"speculation {error}, but is {self.speculation!r}") from None
+
+    @property
+    def draft_model_in_use(self) -> str | None:
+        if self.speculation == "off" or self.draft_model == "none":
+            return None
+        return self.draft_model or (DEFAULT_DRAFT_MODEL if self.model == DEFAULT_MODEL else None)

@@ -1,0 +1,53 @@
+"""How deep to draft."""
+
+import re
+from collections import Counter, deque
+from collections.abc import Callable
+
+from draftline_engine.limits import MAX_LOOKAHEAD
+
+# From the rolling acceptance to a depth.
+Policy = Callable[[float], int]
+
+LADDER = ((0.85, 5), (0.70, 4), (0.50, 3))
+LADDER_FLOOR = 2
+WINDOW_TREES = 32
+
+
+def ladder(acceptance: float) -> int:
+    return next((depth for threshold, depth in LADDER if acceptance > threshold), LADDER_FLOOR)
+
+
+def parse_policy(speculation: str) -> Policy:
+    if speculation in ("auto", "ladder"):
+        return ladder
+    if speculation == "off":
+        return lambda _: 0
+    if (match := re.fullmatch(r"fixed:(\d+)", speculation)) and 1 <= int(match[1]) <= MAX_LOOKAHEAD:
+        return lambda _: int(match[1])
+    raise ValueError(f"must be auto, off, ladder, or fixed:K with K from 1 to {MAX_LOOKAHEAD}")
+
+
+class Lookahead:
+    """Follows acceptance: accepted tokens over the depth offered, so that branches do not lower it."""
+
+    def __init__(self, policy: Policy) -> None:
+        self.offered_by_depth: Counter[int] = Counter()
+        self.accepted_by_depth: Counter[int] = Counter()
+        self._policy = policy
+        self._offered: deque[int] = deque(maxlen=WINDOW_TREES)
+        self._accepted: deque[int] = deque(maxlen=WINDOW_TREES)
+
+    @property
+    def acceptance(self) -> float:
+        return sum(self._accepted) / max(1, sum(self._offered))
+
+    @property
+    def depth(self) -> int:
+        return self._policy(self.acceptance)
+
+    def record(self, offered: int, accepted: int) -> None:
+        self._offered.append(offered)
+        self._accepted.append(accepted)
+        self.offered_by_depth.update(range(1, offered + 1))
+        self.accepted_by_depth.update(range(1, accepted + 1))

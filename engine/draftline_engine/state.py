@@ -1,0 +1,80 @@
+"""What the engine knows of a request that has not ended."""
+
+import time
+from collections.abc import Hashable, Sequence
+
+from draftline_engine.cache.table import BlockTable
+from draftline_engine.request import Request
+from draftline_engine.sampling import Sampler
+from draftline_engine.text.transcript import Transcript
+from draftline_engine.tree import ROOT, Candidates, Tree
+from draftline_engine.update import Ending, Token, Update, Usage
+
+
+class RequestState:
+    def __init__(
+        self,
+        request_id: Hashable,
+        request: Request,
+        table: BlockTable,
+        sampler: Sampler,
+        transcript: Transcript,
+    ) -> None:
+        self.id = request_id
+        self.request = request
+        self.table = table
+        self.sampler = sampler
+        self.tokens = list(request.prompt_tokens)  # The prompt, then the committed output.
+        self.ending: Ending | None = None
+        self.usage = Usage()
+        # In a verification, the part of the caller's tree below the newest token.
+        self.candidates: Tree | None = None
+        self._transcript = transcript
+        self._arrival = time.monotonic()
+        self._queue_seconds: float | None = None
+        for token in request.generated_tokens:
+            if not self.ending:
+                self.commit(token, accepted=False)
+
+    @property
+    def pending(self) -> int:
+        """Committed tokens that the target has yet to compute."""
+        return len(self.tokens) - self.table.length
+
+    @property
+    def remaining(self) -> int:
+        """Output tokens until the limit."""
+        return self._transcript.remaining
+
+    def lookahead(self, depth: int) -> int:
+        """The depth, within this request's own cap."""
+        cap = self.request.max_lookahead_k
+        return depth if cap is None else min(depth, cap)
+
+    def leave_queue(self) -> Usage:
+        """The prompt's usage, the first time; a preempted request does not count it again."""
+        if self._queue_seconds is not None:
+            return Usage()
+        self._queue_seconds = time.monotonic() - self._arrival
+        prompt = len(self.request.prompt_tokens)
+        return Usage(prompt_tokens=prompt, cached_prompt_tokens=min(self.table.length, prompt))
+
+    def commit(self, token: int, accepted: bool) -> Token:
+        """Append one token, and set `ending` if it is the last."""
+        self.tokens.append(token)
+        self.sampler.commit(token)
+        text = self._transcript.push(token)
+        self.ending = self._transcript.ending
+        if self.candidates:
+            # The step may have had room for only a part of the caller's tree, so ask the whole.
+            node = self.candidates.child(ROOT, token)
+            accepted = node is not None
+            if node is None:
+                self.ending = self.ending or Ending.ANSWERED
+            else:
+                self.candidates = self.candidates.below(node)
+        return Token(token, text, accepted)
+
+    def update(self, tokens: Sequence[Token] = (), proposal: Candidates | None = None) -> Update:
+        waited = self._queue_seconds or 0.0
+        return Update(self.id, tokens, self.ending, self.sampler.seed, self.usage, waited, proposal)

@@ -1,0 +1,32 @@
+"""The engine's figures, read between steps."""
+
+from collections import Counter
+from dataclasses import dataclass, field
+
+from draftline_engine.update import Usage
+
+
+@dataclass(frozen=True, slots=True)
+class Stats:
+    running: int = 0
+    waiting: int = 0
+
+    free_blocks: int = 0
+    cached_blocks: int = 0
+    active_blocks: int = 0
+    shared_blocks: int = 0
+    fragmentation: float = 0.0  # The share of the active blocks' slots that hold no committed token.
+
+    acceptance_rate: float = 0.0
+    lookahead_k: int = 0
+
+    # Totals since the start.
+    usage: Usage = field(default_factory=Usage)
+    offered_by_depth: Counter[int] = field(default_factory=Counter)
+    accepted_by_depth: Counter[int] = field(default_factory=Counter)
+    preemptions: int = 0
+    copies_on_write: int = 0
+
+    @property
+    def cache_usage(self) -> float:
+        return self.active_blocks / max(1, self.free_blocks + self.cached_blocks + self.active_blocks)

@@ -1,0 +1,1 @@
+"""Between text and tokens: chat templates, incremental decoding and the stop rules."""

@@ -1,0 +1,127 @@
+"""A model's tokenizer and chat template."""
+
+import json
+import re
+import secrets
+from collections.abc import Iterable, Mapping, Sequence
+from functools import cached_property
+from pathlib import Path
+
+import tokenizers
+
+from draftline_engine.errors import InvalidRequest, LoadError, first_line
+from draftline_engine.request import Message
+from draftline_engine.text.detokenizer import Detokenizer, Speller
+
+
+class Tokenizer:
+    """Safe to use from several threads, and to send to a process that never imports PyTorch."""
+
+    def __init__(
+        self, encoder: tokenizers.Tokenizer, chat_template: str | None, named_tokens: Mapping[str, str]
+    ) -> None:
+        # A checkpoint may have been saved with the settings of its training.
+        encoder.no_padding()
+        encoder.no_truncation()
+        self._encoder = encoder
+        self._template = chat_template
+        self._named_tokens = named_tokens
+        self._spellers = {keep: Speller(encoder, keep) for keep in (False, True)}
+        self._markers: dict[str, int] = {
+            token.content: token_id
+            for token_id, token in encoder.get_added_tokens_decoder().items()
+            if token.special or (token.content.strip() and token.content in (chat_template or ""))
+        }
+        longest_first = sorted(self._markers, key=len, reverse=True)
+        self._marker_pattern = re.compile(f"({'|'.join(map(re.escape, longest_first)) or '(?!)'})")
+
+    @classmethod
+    def load(cls, folder: Path) -> "Tokenizer":
+        from transformers import AutoTokenizer
+
+        try:
+            loaded = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+            template = loaded.get_chat_template() if loaded.chat_template else None
+            tokenizer = cls(loaded.backend_tokenizer, template, dict(loaded.special_tokens_map))
+        except Exception as error:
+            raise LoadError(
+                f"the tokenizer in {folder} did not load ({first_line(error)}): "
+                "the folder needs the model's tokenizer.json"
+            ) from error
+        return tokenizer
+
+    @property
+    def vocabulary(self) -> dict[str, int]:
+        return dict(self._encoder.get_vocab())
+
+    @property
+    def has_chat_template(self) -> bool:
+        return self._template is not None
+
+    @property
+    def eos_token_id(self) -> int | None:
+        return self._markers.get(self._named_tokens.get("eos_token", ""))
+
+    def encode(self, text: str) -> list[int]:
+        """A raw prompt. Special tokens in it count as such, and the model's start token comes once."""
+        start = self._named_tokens.get("bos_token")
+        return _encode(self._encoder, text, add_special_tokens=not (start and text.startswith(start)))
+
+    def encode_chat(self, messages: Sequence[Message]) -> list[int]:
+        """The prompt for the assistant's next turn. Only the template can write a marker."""
+        if not any(self._marker_pattern.search(message.content) for message in messages):
+            return _encode(self._encoder, self._render(messages))
+
+        # Markers in the messages go through the template in a disguise that no caller can guess.
+        secret = secrets.token_hex(16)
+        disguised = [
+            Message(role, self._marker_pattern.sub(lambda m: f"{secret}{m[0].encode().hex()};", content))
+            for role, content in messages
+        ]
+        token_ids = []
+        for part in self._marker_pattern.split(self._render(disguised)):
+            if part in self._markers:
+                token_ids.append(self._markers[part])
+            else:
+                text = re.sub(f"{secret}([0-9a-f]+);", lambda m: bytes.fromhex(m[1]).decode(), part)
+                token_ids += _encode(self._encoder_without_markers, text)
+        return token_ids
+
+    def detokenizer(self, keep_special_tokens: bool = False) -> Detokenizer:
+        return Detokenizer(self._spellers[keep_special_tokens])
+
+    def decode(self, token_ids: Iterable[int], keep_special_tokens: bool = False) -> str:
+        detokenizer = self.detokenizer(keep_special_tokens)
+        return "".join(map(detokenizer.push, token_ids)) + detokenizer.flush()
+
+    def _render(self, messages: Sequence[Message]) -> str:
+        from transformers.utils.chat_template_utils import render_jinja_template
+
+        if self._template is None:
+            raise InvalidRequest("messages need a chat template, which this model lacks: send a prompt")
+        try:
+            rendered, _ = render_jinja_template(
+                [[message._asdict() for message in messages]],
+                chat_template=self._template,
+                add_generation_prompt=True,
+                **self._named_tokens,
+            )
+        except Exception as error:
+            # Templates refuse what their model was not trained on, such as roles out of turn.
+            raise InvalidRequest(f"messages do not fit the chat template: {first_line(error)}") from error
+        return str(rendered[0])
+
+    @cached_property
+    def _encoder_without_markers(self) -> tokenizers.Tokenizer:
+        description = json.loads(self._encoder.to_str())
+        # Special tokens stay listed, since the ids of the tokens added after them count on it.
+        for token in description["added_tokens"]:
+            token["special"] = token["content"] in self._markers
+        encoder = tokenizers.Tokenizer.from_str(json.dumps(description))
+        encoder.encode_special_tokens = True
+        return encoder
+
+
+def _encode(encoder: tokenizers.Tokenizer, text: str, add_special_tokens: bool = False) -> list[int]:
+    # The batch form releases the GIL.
+    return list(encoder.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids)

@@ -1,0 +1,55 @@
+"""What a step hands back."""
+
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass
+from enum import Enum
+from typing import NamedTuple
+
+from draftline_engine.tree import Candidates
+
+
+class Ending(Enum):
+    STOP = "stop"
+    LENGTH = "length"
+    ANSWERED = "answered"  # A proposal or a verification is done, and the output goes on.
+    CANCELLED = "cancelled"
+    ERROR = "error"  # The model's logits were not numbers.
+
+
+class Logprobs(NamedTuple):
+    """Of the target's own distribution, before penalties, bias and temperature."""
+
+    chosen: float
+    top: Sequence[tuple[int, float]]
+
+
+class Token(NamedTuple):
+    id: int
+    text: str  # May lag, by half a character or by the start of a possible stop string.
+    accepted: bool  # A drafter proposed it. Otherwise it is a correction or a bonus.
+    logprobs: Logprobs | None = None
+
+
+class Usage(NamedTuple):
+    prompt_tokens: int = 0
+    cached_prompt_tokens: int = 0
+    output_tokens: int = 0
+    drafted_tokens: int = 0
+    accepted_tokens: int = 0
+    target_steps: int = 0
+
+    def plus(self, other: "Usage") -> "Usage":
+        return Usage(*(mine + theirs for mine, theirs in zip(self, other, strict=True)))
+
+
+@dataclass(slots=True)
+class Update:
+    """One request's news. The one with an `ending` is its last."""
+
+    request_id: Hashable
+    tokens: Sequence[Token]
+    ending: Ending | None
+    seed: int
+    usage: Usage  # So far.
+    queue_seconds: float
+    proposal: Candidates | None = None
