@@ -1,0 +1,59 @@
+# Every target sets up what it needs: Python packages in .venv, other programs in .tools.
+
+PYTHON ?= python3
+BIN := .venv/bin
+export PATH := $(PATH):$(CURDIR)/.tools/bin
+
+NATIVE := $(shell find kernels -name '*.cpp' -o -name '*.h')
+PIP := $(BIN)/pip install --constraint constraints.txt
+
+.PHONY: install serve test lint format proto proto-check tools clean
+
+install: .venv/installed
+
+serve: install
+	$(BIN)/draftline serve $(ARGS)
+
+test: lint
+	$(BIN)/pytest $(ARGS)
+
+lint: install .venv/dev-installed tools proto-check
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+	buf lint protos
+	buf format --diff --exit-code protos
+	shellcheck .ci/run scripts/*.sh
+	clang-format --dry-run --Werror $(NATIVE)
+	scripts/tidy.sh
+
+format: .venv/dev-installed tools
+	$(BIN)/ruff check --fix-only --quiet .
+	$(BIN)/ruff format .
+	buf format --write protos
+	clang-format -i $(NATIVE)
+
+proto: .venv/dev-installed
+	scripts/stubs.sh server
+
+proto-check: .venv/dev-installed
+	@rm -rf build/stubs && scripts/stubs.sh build/stubs
+	@diff -ru -x __init__.py -x __pycache__ server/draftline/v1 build/stubs/draftline/v1 \
+		|| { echo 'The stubs are out of date: run `make proto`.' >&2; exit 1; }
+
+tools:
+	@scripts/tools.sh
+
+clean:
+	rm -rf .venv .tools build
+
+.venv/installed: pyproject.toml constraints.txt CMakeLists.txt $(NATIVE)
+	@scripts/prerequisites.sh $(PYTHON)
+	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
+	$(PIP) --editable .
+	@touch $@
+
+.venv/dev-installed: requirements-dev.txt constraints.txt | .venv/installed
+	$(PIP) --requirement requirements-dev.txt
+	@touch $@

@@ -1,0 +1,51 @@
+"""What a forward pass costs, by its number of rows: a tree of that size, or from 65 rows a prompt's chunk."""
+
+import argparse
+import statistics
+import time
+
+from draftline_engine import EngineSettings, load_engine
+from draftline_engine.batch import Span
+from draftline_engine.cache.table import BlockTable
+from draftline_engine.settings import DEFAULT_MODEL
+from draftline_engine.tree import MAX_NODES, Candidates, Tree
+
+
+def span_of(table: BlockTable, rows: int) -> Span:
+    if rows > MAX_NODES:
+        return Span(table, list(range(rows - 1)), Tree(0))
+    return Span(table, [], Tree.from_candidates(0, Candidates.chain(range(rows - 1))))
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("rows", nargs="*", type=int, default=[1, 2, 4, 6, 8, 12, 16, 192])
+    parser.add_argument("--model", default=DEFAULT_MODEL)
+    parser.add_argument("--cpu-isa", default="auto")
+    parser.add_argument("--context", type=int, default=256, help="tokens in the cache before the rows")
+    parser.add_argument("--repeats", type=int, default=9)
+    arguments = parser.parse_args()
+
+    target = load_engine(EngineSettings(arguments.model, speculation="off", cpu_isa=arguments.cpu_isa)).target
+    table, context = BlockTable(target.pool, ""), list(range(arguments.context))
+    table.reserve(len(context) + max(arguments.rows))
+    target.forward([Span(table, context)])
+    table.advance(context, len(context))
+
+    # The sizes take turns, so that a noisy moment falls on all of them.
+    seconds: dict[int, list[float]] = {rows: [] for rows in arguments.rows}
+    for _ in range(arguments.repeats):
+        for rows, samples in seconds.items():
+            start = time.perf_counter()
+            target.forward([span_of(table, rows)])
+            samples.append(time.perf_counter() - start)
+
+    print(f"{arguments.model} on {target.backend.description}, medians\n rows       ms  ratio   rows/s")
+    first = statistics.median(seconds[arguments.rows[0]])
+    for rows, samples in seconds.items():
+        median = statistics.median(samples)
+        print(f"{rows:5} {1000 * median:8.1f} {median / first:6.2f} {rows / median:8.1f}")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,24 @@
+#!/usr/bin/env bash
+# Installs into .tools, from conda-forge, each program that the checks need and PATH lacks.
+set -euo pipefail
+
+# The clang tools are pinned because each release formats and warns a little differently.
+wanted=(buf:buf grpcurl:grpcurl prometheus:prometheus shellcheck:shellcheck
+  clang-format:clang-format=22 clang-tidy:clang-tools=22)
+
+programs=()
+packages=()
+for entry in "${wanted[@]}"; do
+  if ! command -v "${entry%%:*}" >/dev/null; then
+    programs+=("${entry%%:*}")
+    packages+=("${entry#*:}")
+  fi
+done
+((${#packages[@]})) || exit 0
+
+if ! command -v micromamba >/dev/null; then
+  echo "The checks need ${programs[*]}. Put them on PATH, or install micromamba and they are fetched." >&2
+  exit 1
+fi
+if [ -d .tools/conda-meta ]; then action=install; else action=create; fi
+micromamba "$action" --yes --quiet --prefix "$PWD/.tools" --channel conda-forge "${packages[@]}"

@@ -1,0 +1,1 @@
+"""The gRPC service around the engine, and the command line."""

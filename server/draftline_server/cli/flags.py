@@ -1,0 +1,76 @@
+"""Flags that are also environment variables: `--kv-blocks` is `DRAFTLINE_KV_BLOCKS`. The flag wins.
+
+None may be named like a variable that Kubernetes injects for a Service called draftline, such as
+DRAFTLINE_PORT or DRAFTLINE_SERVICE_HOST.
+"""
+
+import argparse
+import os
+from collections.abc import Callable, Sequence
+from typing import Any, NoReturn
+
+from draftline_server.errors import Fatal
+
+Parse = Callable[[str], Any]
+
+TRUE, FALSE = ("true", "1", "yes", "on"), ("false", "0", "no", "off")
+
+
+class Parser(argparse.ArgumentParser):
+    def __init__(self, **options: Any) -> None:
+        # An abbreviation that works today would break when a similar flag is added.
+        super().__init__(allow_abbrev=False, **options)
+        self._flags: dict[str, tuple[Parse, object]] = {}
+
+    def flag(self, name: str, parse: Parse, default: object, help: str, metavar: str | None = None) -> None:
+        self._flags[name] = parse, default
+        shown = "" if default is None or default is False else f" (default: {default})"
+        if parse is switch:
+            self.add_argument(name, action="store_const", const="true", help=help)
+        else:
+            self.add_argument(name, help=help + shown, metavar=metavar)
+
+    def resolve(self, arguments: argparse.Namespace) -> None:
+        """Replace each flag's text by its value, from the command line, the environment or the default."""
+        for name, (parse, default) in self._flags.items():
+            key = name.removeprefix("--").replace("-", "_")
+            source, text = name, getattr(arguments, key)
+            if text is None:
+                source = f"DRAFTLINE_{key.upper()}"
+                text = os.environ.get(source, "").strip() or None
+            try:
+                setattr(arguments, key, default if text is None else parse(text))
+            except ValueError as error:
+                raise Fatal(f"{source} {error}, but is {text!r}") from None
+
+    def error(self, message: str) -> NoReturn:
+        self.exit(2, f"{self.prog}: {message} (see {self.prog} --help)\n")
+
+
+def whole_number(least: int, most: int = 2**31 - 1) -> Parse:
+    def parse(text: str) -> int:
+        if not text.removeprefix("-").isdecimal() or not least <= int(text) <= most:
+            raise ValueError(f"must be a whole number from {least} to {most}")
+        return int(text)
+
+    return parse
+
+
+def number(text: str) -> float:
+    try:
+        return float(text)
+    except ValueError:
+        raise ValueError("must be a number") from None
+
+
+def one_of(choices: Sequence[str]) -> Parse:
+    def parse(text: str) -> str:
+        if text.lower() not in choices:
+            raise ValueError(f"must be one of {', '.join(choices)}")
+        return text.lower()
+
+    return parse
+
+
+def switch(text: str) -> bool:
+    return one_of(TRUE + FALSE)(text) in TRUE

@@ -1,0 +1,48 @@
+"""The entry point."""
+
+import os
+import signal
+import sys
+from collections.abc import Sequence
+from importlib.metadata import version
+
+from draftline_server.cli.flags import Parser
+from draftline_server.errors import Fatal
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    # Read when the libraries are imported. We report their errors ourselves, in one line.
+    os.environ.setdefault("GRPC_VERBOSITY", "NONE")
+    os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
+    os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
+    from draftline_server.cli import bench, generate, serve
+
+    parser = Parser(
+        prog="draftline", description="Serve a language model over gRPC, with speculative decoding."
+    )
+    parser.add_argument("--version", action="version", version=f"draftline {version('draftline')}")
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    for name, module in {"serve": serve, "generate": generate, "bench": bench}.items():
+        command = commands.add_parser(
+            name,
+            help=module.__doc__,
+            description=module.__doc__,
+            epilog="Every flag is also an environment variable: --some-flag is DRAFTLINE_SOME_FLAG.",
+        )
+        module.add_flags(command)
+        command.set_defaults(command=command, run=module.run)
+
+    arguments = parser.parse_args(argv)
+    try:
+        arguments.command.resolve(arguments)
+        arguments.run(arguments)
+    except Fatal as error:
+        print(f"draftline: {error}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        return 128 + signal.SIGINT
+    except BrokenPipeError:
+        # The reader has had enough, as `head` does. Python would complain again when it flushes at exit.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 128 + signal.SIGPIPE
+    return 0

@@ -1,0 +1,74 @@
+"""The prompts of the benchmark: JSON lines with a `prompt` and a `task`."""
+
+import codecs
+import json
+from collections import defaultdict
+from pathlib import Path
+
+from draftline_server.errors import Fatal
+
+BUILT_IN = Path(__file__).with_name("prompts.jsonl")
+TASKS = ("chat", "translation", "summarization", "qa", "math_reasoning", "rag")
+UNNAMED = ""
+
+
+class PromptSet:
+    """Picks each workload's prompts by task. From a file that names no task, it takes the first ones."""
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self._tasks: defaultdict[str, list[str]] = defaultdict(list)
+        for number, line in enumerate(_read_text(path).split("\n"), 1):
+            if line.strip():
+                task, prompt = _parse(line, f"{path}, line {number}")
+                self._tasks[task].append(prompt)
+        if not self._tasks:
+            raise Fatal(f"{path} holds no prompt")
+        self._unnamed = self._tasks[UNNAMED] if set(self._tasks) == {UNNAMED} else []
+
+    def solo(self) -> list[str]:
+        """Of each task, the first prompt and the 21st, or the last if there are fewer."""
+        return self._unnamed[:12] or [
+            prompts[index]
+            for prompts in (self._task(task, 2) for task in TASKS)
+            for index in (0, min(20, len(prompts) - 1))
+        ]
+
+    def crowd(self) -> list[str]:
+        return self._unnamed[:16] or self._task("math_reasoning", 17)[1:17]
+
+    def questions(self) -> list[str]:
+        return self._unnamed[:16] or self._task("qa", 17)[1:17]
+
+    def background(self) -> str:
+        """The text that `assist` cuts its system prompt from."""
+        return PromptSet(BUILT_IN).background() if self._unnamed else "\n\n".join(self._task("rag", 4)[1:4])
+
+    def _task(self, task: str, least: int) -> list[str]:
+        prompts = self._tasks[task]
+        if len(prompts) < least:
+            raise Fatal(
+                f"this workload needs {least} prompts of the task {task}, and {self._path} has {len(prompts)}"
+            )
+        return prompts
+
+
+def _read_text(path: Path) -> str:
+    try:
+        data = path.read_bytes()
+        is_utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+        return data.decode("utf-16" if is_utf16 else "utf-8-sig").replace("\r\n", "\n").replace("\r", "\n")
+    except OSError as error:
+        raise Fatal(f"cannot read {path}: {error.strerror}") from None
+    except UnicodeError:
+        raise Fatal(f"{path} is not UTF-8: save it as that") from None
+
+
+def _parse(line: str, place: str) -> tuple[str, str]:
+    try:
+        fields = {key.lower(): value for key, value in json.loads(line).items()}
+        task, prompt = fields.get("task") or UNNAMED, fields["prompt"]
+        prompt.encode()
+        return task.strip().lower(), prompt
+    except (ValueError, KeyError, AttributeError):
+        raise Fatal(f'{place} must be one JSON object, such as {{"task": "qa", "prompt": "Why?"}}') from None

@@ -1,0 +1,115 @@
+"""Turns protobuf requests into the engine's, or refuses them. Sizes are checked before anything is copied."""
+
+import asyncio
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+from google.protobuf.message import Message as ProtoMessage
+
+from draftline.v1 import inference_pb2 as pb
+from draftline_engine import Candidates, InvalidRequest, Limits, Message, Request, SamplingParams, Tokenizer
+from draftline_engine.limits import check_count
+from draftline_server.wire import Add, Propose
+
+PROMPT_FIELDS = ("prompt", "prompt_tokens", "messages")
+
+
+class Door:
+    def __init__(self, tokenizer: Tokenizer, limits: Limits) -> None:
+        self._tokenizer = tokenizer
+        self._limits = limits
+
+    async def stream(self, request: pb.StreamInferenceRequest) -> Add:
+        return Add(await self._request(request.context))
+
+    async def proposal(self, request: pb.ProposeDraftCandidatesRequest) -> Propose:
+        lookahead_k = _optional(request, "lookahead_k")
+        self._limits.check_lookahead(lookahead_k)
+        return Propose(await self._request(request.context), lookahead_k)
+
+    async def verification(self, request: pb.VerifyCandidatesRequest) -> tuple[Request, Candidates]:
+        tokens, parents = request.candidates.candidate_tokens, request.candidates.parent_indices
+        candidates = Candidates(tokens, parents) if parents else Candidates.chain(tokens)
+        self._limits.check_candidates(candidates)
+        checked = await self._request(request.context, _optional(request.candidates, "seed"))
+        return checked, Candidates(list(candidates.tokens), list(candidates.parents))
+
+    async def tokenize(self, request: pb.TokenizeRequest) -> list[int]:
+        if request.text and request.messages:
+            raise InvalidRequest("text and messages are both set: set one")
+        return await (
+            self._encode_chat(request.messages) if request.messages else self._encode("text", request.text)
+        )
+
+    async def detokenize(self, request: pb.DetokenizeRequest) -> str:
+        check_count("token_ids", request.token_ids, self._limits.max_prompt_bytes)
+        token_ids = list(request.token_ids)
+        self._limits.check_token_ids("token_ids", token_ids)
+        return await asyncio.to_thread(self._tokenizer.decode, token_ids, request.keep_special_tokens)
+
+    async def _request(self, context: pb.InferenceSessionContext, default_seed: int | None = None) -> Request:
+        self._limits.check_label("session_id", context.session_id)
+        self._limits.check_label("shared_prefix_key", context.shared_prefix_key)
+        sampling = self._sampling(context.sampling, default_seed)
+
+        given = [field for field in PROMPT_FIELDS if getattr(context, field)]
+        if len(given) != 1:
+            raise InvalidRequest(
+                "prompt, prompt_tokens or messages must be set and not empty, exactly one of them, "
+                f"but the context has {' and '.join(given) or 'none'}"
+            )
+        prompt: Sequence[int] = context.prompt_tokens
+        if context.prompt:
+            prompt = await self._encode("prompt", context.prompt)
+        elif context.messages:
+            prompt = await self._encode_chat(context.messages)
+
+        request = Request(
+            prompt_tokens=prompt,
+            generated_tokens=context.generated_tokens,
+            max_output_tokens=_optional(context, "max_output_tokens"),
+            sampling=sampling,
+            cache_salt=context.cache_salt,
+            max_lookahead_k=_optional(context, "max_lookahead_k"),
+        )
+        self._limits.check_request(request, prompt_field=given[0])
+        return replace(request, prompt_tokens=list(prompt), generated_tokens=list(context.generated_tokens))
+
+    def _sampling(self, given: pb.SamplingParams, default_seed: int | None) -> SamplingParams:
+        sampling = SamplingParams(
+            temperature=_optional(given, "temperature"),
+            top_p=_optional(given, "top_p"),
+            top_k=_optional(given, "top_k"),
+            min_p=_optional(given, "min_p"),
+            seed=given.seed if given.HasField("seed") else default_seed,
+            repetition_penalty=_optional(given, "repetition_penalty"),
+            presence_penalty=given.presence_penalty,
+            frequency_penalty=given.frequency_penalty,
+            logit_bias=given.logit_bias,
+            stop=given.stop,
+            stop_token_ids=given.stop_token_ids,
+            ignore_eos=given.ignore_eos,
+            logprobs=_optional(given, "logprobs"),
+        )
+        self._limits.check_sampling(sampling)
+        return replace(
+            sampling,
+            logit_bias=dict(given.logit_bias),
+            stop=list(given.stop),
+            stop_token_ids=list(given.stop_token_ids),
+        )
+
+    async def _encode(self, field: str, text: str) -> list[int]:
+        self._limits.check_text(field, text)
+        return await asyncio.to_thread(self._tokenizer.encode, text)
+
+    async def _encode_chat(self, given: Sequence[pb.PromptMessage]) -> list[int]:
+        check_count("messages", given, self._limits.max_messages)
+        messages = [Message(message.role, message.content) for message in given]
+        self._limits.check_messages(messages)
+        return await asyncio.to_thread(self._tokenizer.encode_chat, messages)
+
+
+def _optional(message: ProtoMessage, field: str) -> Any:
+    return getattr(message, field) if message.HasField(field) else None

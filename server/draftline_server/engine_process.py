@@ -1,0 +1,64 @@
+"""The child process that runs the engine, so that streams never compete with a step for the GIL."""
+
+import gc
+import os
+import pickle
+import queue
+import signal
+import socket
+import sys
+import threading
+from typing import Any
+
+from draftline_engine import Engine, LoadError, load_engine
+from draftline_server.wire import HEADER, Add, Cancel, Command, Loaded, Propose, Stepped, frame
+
+
+def main(descriptor: int) -> None:
+    # A terminal or a supervisor signals the whole group, and the server needs its engine while it drains.
+    for stop in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(stop, signal.SIG_IGN)
+    server = socket.socket(fileno=descriptor)
+    inbox: queue.SimpleQueue[Any] = queue.SimpleQueue()
+    threading.Thread(target=_receive, args=(server, inbox), daemon=True).start()
+
+    try:
+        engine = load_engine(inbox.get())
+    except LoadError as error:
+        server.sendall(frame(error))
+        return
+    # What is loaded stays for good, and a collection that walked it would stall a step.
+    gc.freeze()
+    backend = engine.target.backend
+    server.sendall(
+        frame(Loaded(engine.tokenizer, engine.limits, backend.name, backend.description, engine.stats()))
+    )
+
+    while True:
+        while not (engine.has_work and inbox.empty()):
+            _obey(engine, *inbox.get())
+        server.sendall(frame(Stepped(engine.step(), engine.stats())))
+
+
+def _obey(engine: Engine, request_id: int, command: Command) -> None:
+    match command:
+        case Add(request, candidates):
+            engine.add(request_id, request, candidates)
+        case Propose(request, lookahead_k):
+            engine.propose(request_id, request, lookahead_k)
+        case Cancel():
+            engine.cancel(request_id)
+
+
+def _receive(server: socket.socket, inbox: queue.SimpleQueue[Any]) -> None:
+    try:
+        with server.makefile("rb") as incoming:
+            while header := incoming.read(HEADER.size):
+                inbox.put(pickle.loads(incoming.read(*HEADER.unpack(header))))
+    finally:
+        # The server is gone. Follow it at once, even in the middle of a download or a step.
+        os._exit(0)
+
+
+if __name__ == "__main__":
+    main(int(sys.argv[1]))

@@ -1,0 +1,109 @@
+"""Prometheus metrics. No label holds anything that a caller chose."""
+
+from collections.abc import Callable, Iterator, Mapping
+
+from prometheus_client import CollectorRegistry, Counter, Histogram, Metric
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
+from prometheus_client.registry import Collector
+
+from draftline_engine import Stats
+
+PREFIX = "draftline_"
+OUTCOMES = (
+    "stop",
+    "length",
+    "answered",
+    "cancelled",
+    "deadline",
+    "invalid",
+    "overloaded",
+    "unavailable",
+    "error",
+)
+
+# From a GPU's milliseconds to a long prompt on a CPU.
+SECONDS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 25, 50, 100, 250, 500)
+
+
+class Metrics:
+    """What the server measures itself, beside the engine's latest figures."""
+
+    def __init__(self, stats: Callable[[], Stats]) -> None:
+        self.registry = CollectorRegistry()
+        self.registry.register(EngineCollector(stats))
+        self.requests = Counter(
+            f"{PREFIX}requests", "Inference calls, by how they ended.", ["outcome"], registry=self.registry
+        )
+        for outcome in OUTCOMES:
+            self.requests.labels(outcome)
+        self.time_to_first_token = self._histogram("time_to_first_token", "From arrival to the first token.")
+        self.time_between_tokens = self._histogram(
+            "time_between_tokens", "A step's time, split over its tokens."
+        )
+        self.queue_time = self._histogram("queue_time", "From reaching the engine to first being scheduled.")
+        self.request_duration = self._histogram(
+            "request_duration", "From arrival to the end of a finished call."
+        )
+
+    def _histogram(self, name: str, description: str) -> Histogram:
+        return Histogram(f"{PREFIX}{name}_seconds", description, buckets=SECONDS, registry=self.registry)
+
+
+class EngineCollector(Collector):
+    def __init__(self, stats: Callable[[], Stats]) -> None:
+        self._stats = stats
+
+    def collect(self) -> Iterator[Metric]:
+        stats = self._stats()
+        usage = stats.usage
+        gauges = [
+            (
+                "kv_cache_fragmentation_ratio",
+                "Share of active blocks' slots with no token.",
+                stats.fragmentation,
+            ),
+            ("kv_cache_usage_ratio", "Share of blocks that running requests hold.", stats.cache_usage),
+            ("kv_cache_shared_blocks", "Blocks that several running requests hold.", stats.shared_blocks),
+            (
+                "speculative_acceptance_rate",
+                "Accepted tokens over depth offered, rolling.",
+                stats.acceptance_rate,
+            ),
+            ("speculative_lookahead_k", "How deep the next trees are drafted.", stats.lookahead_k),
+            ("requests_running", "Requests that the engine is working on.", stats.running),
+            ("requests_waiting", "Requests that are queued or preempted.", stats.waiting),
+        ]
+        counters = [
+            ("prompt_tokens", "Prompt tokens of the requests that were scheduled.", usage.prompt_tokens),
+            (
+                "cached_prompt_tokens",
+                "Prompt tokens that were found in the cache.",
+                usage.cached_prompt_tokens,
+            ),
+            ("output_tokens", "Tokens generated.", usage.output_tokens),
+            ("drafted_tokens", "Drafted tokens that the target checked.", usage.drafted_tokens),
+            ("accepted_tokens", "Drafted tokens that became output.", usage.accepted_tokens),
+            ("preemptions", "Times that a request gave up its blocks.", stats.preemptions),
+            ("copy_on_write", "Blocks copied where two requests part ways.", stats.copies_on_write),
+        ]
+        yield from (GaugeMetricFamily(PREFIX + name, text, value) for name, text, value in gauges)
+        yield from (CounterMetricFamily(PREFIX + name, text, value) for name, text, value in counters)
+
+        blocks = GaugeMetricFamily(f"{PREFIX}kv_cache_blocks", "The target's blocks.", labels=["state"])
+        blocks.add_metric(["free"], stats.free_blocks)
+        blocks.add_metric(["cached"], stats.cached_blocks)
+        blocks.add_metric(["active"], stats.active_blocks)
+        yield blocks
+
+        accepted = {depth: stats.accepted_by_depth[depth] for depth in stats.offered_by_depth}
+        yield _by_depth(
+            "offered_trees_by_depth", "The drafter's trees that reached a depth.", stats.offered_by_depth
+        )
+        yield _by_depth("accepted_tokens_by_depth", "The drafter's tokens accepted at a depth.", accepted)
+
+
+def _by_depth(name: str, description: str, counts: Mapping[int, int]) -> Metric:
+    family = CounterMetricFamily(PREFIX + name, description, labels=["depth"])
+    for depth in sorted({1, *counts}):
+        family.add_metric([str(depth)], counts.get(depth, 0))
+    return family

@@ -1,0 +1,77 @@
+"""The RPCs of `draftline.v1.InferenceService`."""
+
+from draftline.v1 import inference_pb2 as pb
+from draftline_engine import Token
+from draftline_server import replies
+from draftline_server.calls import Calls
+from draftline_server.door import Door
+from draftline_server.engine_client import EngineClient
+from draftline_server.errors import Unavailable
+from draftline_server.statuses import Context
+from draftline_server.wire import Add
+
+
+class Servicer:
+    """No headers go out before a request's first reply, since .NET retries a call only until then."""
+
+    def __init__(self, engine: EngineClient, calls: Calls) -> None:
+        self._engine = engine
+        self._calls = calls
+        self._door_or_reason: Door | str = "the server is loading its models"
+        self._info = pb.ModelInfo()
+
+    def open(self, door: Door, info: pb.ModelInfo) -> None:
+        self._door_or_reason, self._info = door, info
+
+    def close(self, reason: str) -> None:
+        self._door_or_reason = reason
+
+    def _door(self) -> Door:
+        if isinstance(self._door_or_reason, str):
+            raise Unavailable(self._door_or_reason)
+        return self._door_or_reason
+
+    async def StreamInference(self, request: pb.StreamInferenceRequest, context: Context) -> None:
+        with (
+            self._calls.admit("StreamInference", request.context.session_id, context) as call,
+            self._engine.submit(await self._door().stream(request)) as updates,
+        ):
+            while not (call.last and call.last.ending):
+                is_first = call.last is None
+                update, arrival = await updates.get()
+                for chunk in replies.token_chunks(update, call.note(update, arrival), is_first):
+                    await context.write(chunk)
+
+    async def ProposeDraftCandidates(
+        self, request: pb.ProposeDraftCandidatesRequest, context: Context
+    ) -> pb.DraftCandidateTree:
+        with (
+            self._calls.admit("ProposeDraftCandidates", request.context.session_id, context) as call,
+            self._engine.submit(await self._door().proposal(request)) as updates,
+        ):
+            update, arrival = await updates.get()
+            call.note(update, arrival)
+            return replies.candidate_tree(update)
+
+    async def VerifyCandidates(
+        self, request: pb.VerifyCandidatesRequest, context: Context
+    ) -> pb.VerificationResult:
+        with self._calls.admit("VerifyCandidates", request.context.session_id, context) as call:
+            checked, candidates = await self._door().verification(request)
+            tokens: list[Token] = []
+            with self._engine.submit(Add(checked, candidates)) as updates:
+                while not (call.last and call.last.ending):
+                    update, arrival = await updates.get()
+                    call.note(update, arrival)
+                    tokens += update.tokens
+            return replies.verification_result(candidates, tokens, call.last)
+
+    async def Tokenize(self, request: pb.TokenizeRequest, context: Context) -> pb.TokenizeResponse:
+        return pb.TokenizeResponse(token_ids=await self._door().tokenize(request))
+
+    async def Detokenize(self, request: pb.DetokenizeRequest, context: Context) -> pb.DetokenizeResponse:
+        return pb.DetokenizeResponse(text=await self._door().detokenize(request))
+
+    async def GetModelInfo(self, request: pb.GetModelInfoRequest, context: Context) -> pb.ModelInfo:
+        self._door()
+        return self._info

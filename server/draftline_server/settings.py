@@ -1,0 +1,36 @@
+"""What a server is made from. `docs/configuration.md` describes each setting."""
+
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from draftline_engine import EngineSettings
+
+MAX_REQUEST_BYTES = 8 * 2**20
+
+
+class Address(NamedTuple):
+    host: str
+    port: int
+
+    @classmethod
+    def parse(cls, text: str) -> "Address":
+        host, colon, port = text.rpartition(":")
+        if not (colon and port.isdecimal() and int(port) < 2**16):
+            raise ValueError("must be HOST:PORT")
+        return cls(host.strip("[]") or "0.0.0.0", int(port))
+
+    def __str__(self) -> str:
+        return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
+
+
+DEFAULT_LISTEN = Address("127.0.0.1", 50051)
+DEFAULT_METRICS_LISTEN = Address("127.0.0.1", 9464)
+
+
+@dataclass(frozen=True, slots=True)
+class ServerSettings:
+    engine: EngineSettings = field(default_factory=EngineSettings)
+    listen: Address = DEFAULT_LISTEN
+    metrics_listen: Address = DEFAULT_METRICS_LISTEN
+    max_waiting: int = 256
+    drain_seconds: int = 30

@@ -1,0 +1,52 @@
+"""What the server and its engine process say to each other: pickles, over a private socket pair."""
+
+import pickle
+import struct
+from dataclasses import dataclass
+
+from draftline_engine import Candidates, Limits, Request, Stats, Tokenizer, Update
+
+HEADER = struct.Struct("<Q")
+
+
+@dataclass(frozen=True, slots=True)
+class Add:
+    request: Request
+    candidates: Candidates | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Propose:
+    request: Request
+    lookahead_k: int | None
+
+
+@dataclass(frozen=True, slots=True)
+class Cancel:
+    pass
+
+
+# After the settings, the server sends commands, each beside the id of its request.
+Command = Add | Propose | Cancel
+
+
+@dataclass(frozen=True, slots=True)
+class Loaded:
+    """The engine's first message, unless that is a `LoadError`."""
+
+    tokenizer: Tokenizer
+    limits: Limits
+    backend: str
+    arithmetic: str
+    stats: Stats
+
+
+@dataclass(frozen=True, slots=True)
+class Stepped:
+    updates: list[Update]
+    stats: Stats
+
+
+def frame(message: object) -> bytes:
+    body = pickle.dumps(message, pickle.HIGHEST_PROTOCOL)
+    return HEADER.pack(len(body)) + body
