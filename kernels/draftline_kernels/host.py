@@ -1,5 +1,6 @@
 """How much of this machine the process may use: in a container, less than the machine has."""
 
+import ctypes
 import math
 import os
 from collections.abc import Iterator
@@ -32,6 +33,12 @@ def free_memory(root: Path = ROOT) -> int:
             stat = group / "memory.stat"
             free = min(free, int(limit[0]) - (_entry(stat, "anon") or _entry(stat, "total_rss")))
     return free
+
+
+def trim_heap() -> None:
+    """Give freed memory back. glibc would keep what lies between allocations that live on."""
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)
 
 
 def _cgroups(root: Path, controller: str) -> Iterator[Path]:

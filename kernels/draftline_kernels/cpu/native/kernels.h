@@ -13,14 +13,13 @@ using Bf16 = std::uint16_t;
 using Bf16Pair = std::uint32_t;  // The even input in the low half.
 
 constexpr Index kLanes = 16;        // Floats in a vector, on every instruction set.
-constexpr Index kStrip = 64;        // The most outputs that a tile computes at once.
 constexpr Index kMaxTileRows = 12;  // The most rows that a tile computes at once.
 constexpr Index kMaskBits = 64;
 
 constexpr Index ceil_div(Index n, Index unit) { return (n + unit - 1) / unit; }
 constexpr Index round_up(Index n, Index unit) { return ceil_div(n, unit) * unit; }
 
-// Activations. A row has room for whole strips, and what lies past its width is arbitrary.
+// Activations. A row has room for whole vectors, and what lies past its width is arbitrary.
 struct Rows {
   float* data;
   Index count, width, stride;
@@ -28,18 +27,29 @@ struct Rows {
   float* operator[](Index row) const { return data + row * stride; }
 
   // An odd number of cache lines, so that rows do not compete for the same cache sets.
-  static constexpr Index stride_for(Index width) { return round_up(width, kStrip) + kLanes; }
+  static constexpr Index stride_for(Index width) { return round_up(width, 2 * kLanes) + kLanes; }
 };
 
-// A weight as panels of 16 outputs: [panel][pair of inputs][output], padded with zeros.
-// With outputs along the lanes, a sum never crosses lanes.
+// A weight as panels of 16 outputs, padded with zeros. With outputs along the lanes, a sum never
+// crosses lanes.
+//
+// A panel's cache lines, one for each pair of inputs, are dealt in turn to four planes:
+// [plane][panel][line][output]. So reading one panel keeps four streams in flight, which the hardware
+// prefetcher serves much faster than one.
 struct Panels {
+  static constexpr Index kPlanes = 4;
+  static constexpr Index kSkew = 17 * kLanes;  // Keeps the planes out of each other's cache sets.
+
   const Bf16Pair* data;
   Index outputs, inputs;
 
-  Index panel_size() const { return round_up(inputs, kLanes) / 2 * kLanes; }
+  Index panel_size() const { return round_up(inputs, kLanes) / 2 / kPlanes * kLanes; }  // In one plane.
+  Index plane_size() const { return ceil_div(outputs, kLanes) * panel_size() + kSkew; }
+  Index size() const { return kPlanes * plane_size(); }
   Index index(Index output, Index input) const {
-    return output / kLanes * panel_size() + input / 2 * kLanes + output % kLanes;
+    const Index pair = input / 2;
+    return pair % kPlanes * plane_size() + output / kLanes * panel_size() + pair / kPlanes * kLanes +
+           output % kLanes;
   }
 };
 

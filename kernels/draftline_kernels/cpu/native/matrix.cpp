@@ -6,13 +6,12 @@
 namespace draftline {
 
 Matrix::Matrix(const Bf16* weights, Index outputs, Index inputs, int threads)
-    : storage_(round_up(outputs, kStrip) * round_up(inputs, kLanes) / 2),
-      panels_{storage_.data(), outputs, inputs} {
+    : storage_(Panels{nullptr, outputs, inputs}.size()), panels_{storage_.data(), outputs, inputs} {
 #pragma omp parallel for num_threads(threads) schedule(static)
   for (Index first = 0; first < outputs; first += kLanes) {
     const Index lanes = std::min(kLanes, outputs - first);
-    Bf16Pair* pairs = storage_.data() + panels_.index(first, 0);
-    for (Index input = 0; input < inputs; input += 2, pairs += kLanes) {
+    for (Index input = 0; input < inputs; input += 2) {
+      Bf16Pair* pairs = storage_.data() + panels_.index(first, input);
       for (Index lane = 0; lane < lanes; ++lane) {
         const Bf16* even = weights + (first + lane) * inputs + input;
         pairs[lane] = even[0] | (input + 1 < inputs ? Bf16Pair{even[1]} << 16 : 0);

@@ -24,7 +24,7 @@ struct WeightedSum {
 
   template <Index Rows>
   void add() const {
-    constexpr Index kWidth = panels_for(Rows);
+    constexpr Index kWidth = kAccumulators >= 4 * Rows ? 4 : panels_for(Rows);
     Index column = 0;
     for (; column + kWidth * kLanes <= width; column += kWidth * kLanes) add_columns<Rows, kWidth>(column);
     for (; column < width; column += kLanes) add_columns<Rows, 1>(column);
@@ -119,15 +119,20 @@ class QueryTile {
     for (const KeyRun* run = request_.runs; run->offset < length; ++run) {
       float lanes[Count][kLanes];
       const bool whole = run->count == kLanes;
-      multiply<Count, 1>({packed_, reinterpret_cast<const Bf16Pair*>(head_ + run->panel), 0,
-                          cache_.key_room() / kLanes, whole ? scores_[0] + run->offset : lanes[0],
-                          whole ? scores_.stride : kLanes, false,
-                          reinterpret_cast<const char*>(head_ + run[1].panel), kLanes * sizeof(Bf16Pair)});
+      multiply<Count, 1, 1>({.inputs = packed_,
+                             .groups = cache_.key_room() / kLanes,
+                             .weights = panel(run[0]),
+                             .sums = whole ? scores_[0] + run->offset : lanes[0],
+                             .sums_row_stride = whole ? scores_.stride : kLanes,
+                             .ahead = panel(run[1]),
+                             .ahead_step = kLanes});
       for (Index i = 0; i < Count && !whole; ++i) {
         std::memcpy(scores_[i] + run->offset, lanes[i] + run->lane, run->count * sizeof(float));
       }
     }
   }
+
+  const Bf16Pair* panel(const KeyRun& run) const { return reinterpret_cast<const Bf16Pair*>(head_ + run.panel); }
 
   // Adds the values that only this query sees, and writes its result.
   void finish(Index i, const Query& query, Index common, float total) const {

@@ -9,6 +9,7 @@ namespace draftline {
 namespace {
 
 constexpr Index kAccumulators = 6;  // Vectors of sums that fit beside a tile's operands.
+constexpr Index kSpareVectors = 1;
 constexpr Index kTileRows = 6;
 
 struct Vec {
@@ -31,8 +32,6 @@ struct Vec {
     return {shifted<16>(_mm256_loadu_si256(halves)), shifted<16>(_mm256_loadu_si256(halves + 1))};
   }
   static Vec load_odd(const Bf16Pair* p) {
-    // Hides that `load_even` read the same address: holding those bits would spill a sum.
-    asm("" : "+r"(p));
     const __m256 top = _mm256_castsi256_ps(_mm256_set1_epi32(-65536));
     const auto* floats = reinterpret_cast<const float*>(p);
     return {_mm256_and_ps(top, _mm256_loadu_ps(floats)), _mm256_and_ps(top, _mm256_loadu_ps(floats + 8))};

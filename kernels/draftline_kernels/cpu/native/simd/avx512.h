@@ -9,6 +9,7 @@ namespace draftline {
 namespace {
 
 constexpr Index kAccumulators = 24;  // Vectors of sums that fit beside a tile's operands.
+constexpr Index kSpareVectors = 2;
 constexpr Index kTileRows = 12;
 
 struct Vec {
@@ -23,8 +24,6 @@ struct Vec {
   }
   static Vec load_even(const Bf16Pair* p) { return shifted<16>(_mm512_loadu_si512(p)); }
   static Vec load_odd(const Bf16Pair* p) {
-    // Hides that `load_even` read the same address: holding those bits would spill a sum.
-    asm("" : "+r"(p));
     return {_mm512_castsi512_ps(_mm512_and_si512(_mm512_set1_epi32(-65536), _mm512_loadu_si512(p)))};
   }
 

@@ -11,11 +11,10 @@
 namespace draftline {
 namespace {
 
-constexpr Index kLineBytes = 64;
-constexpr Index kStreamAheadBytes = 1024;
+constexpr Index kStreamAhead = 8 * kLanes;  // Eight cache lines in each plane.
 constexpr Index kCachedInputBytes = Index{256} * 1024;  // Half of a small L2 cache.
 constexpr Index kMaxBlockTiles = 96 / kTileRows;
-constexpr Index kMaxTaskOutputs = 256;
+constexpr Index kBlockPanels = 18;
 
 // Rows dealt out evenly to as few tiles as can hold them.
 struct Tiling {
@@ -34,7 +33,7 @@ struct Range {
 class Product {
  public:
   Product(Index rows, Panels weight, Input* packed, Rows y)
-      : tiling_(rows), weight_(weight), depth_(round_up(weight.inputs, kLanes)), packed_(packed), y_(y) {}
+      : tiling_(rows), weight_(weight), depth_(round_up(weight.inputs, kLanes)), panels_(ceil_div(weight.outputs, kLanes)), width_(panels_for(tiling_.size(0))), packed_(packed), y_(y) {}
 
   void pack(Rows x) const {
 #pragma omp for schedule(static)
@@ -46,51 +45,71 @@ class Product {
     }
   }
 
-  void compute(Range outputs) const {
+  // The threads' shares of the panels. One tile streams best in long runs. Several tiles come back to
+  // their sums, which must stay cached.
+  Index tasks(Index threads) const {
+    const Index strips = ceil_div(panels_, width_);
+    return std::min(strips, tiling_.tiles == 1 ? threads : round_up(ceil_div(panels_, kBlockPanels), threads));
+  }
+
+  Range task_panels(Index task, Index tasks) const {
+    const Index strips = ceil_div(panels_, width_);
+    return {strips * task / tasks * width_, std::min(strips * (task + 1) / tasks * width_, panels_)};
+  }
+
+  void compute(Range panels) const {
     const Index block_tiles = ceil_div(tiling_.tiles, ceil_div(tiling_.tiles, kMaxBlockTiles));
     const Index block_bytes = block_tiles * tiling_.size(0) * depth_ * Index{sizeof(Input)};
     const Index piece = round_up(ceil_div(depth_, ceil_div(block_bytes, kCachedInputBytes)), kLanes);
+    const Index leftover = panels.last - panels.size() % width_;
     for (Index tile = 0; tile < tiling_.tiles; tile += block_tiles) {
       for (Index input = 0; input < depth_; input += piece) {
-        compute_block({tile, std::min(tile + block_tiles, tiling_.tiles)},
-                      {input, std::min(input + piece, depth_)}, outputs);
+        const Range tiles{tile, std::min(tile + block_tiles, tiling_.tiles)};
+        const Range inputs{input, std::min(input + piece, depth_)};
+        compute_block(tiles, inputs, {panels.first, leftover}, width_);
+        compute_block(tiles, inputs, {leftover, panels.last}, 1);
       }
     }
   }
 
  private:
-  void compute_block(Range tiles, Range inputs, Range outputs) const {
-    const Index width = panels_for(tiling_.size(0));
-    const Index groups = inputs.size() / kLanes;
-    for (Index output = outputs.first; output < outputs.last; output += width * kLanes) {
-      const Bf16Pair* weights = weight_.data + weight_.index(output, inputs.first);
-      const Index next = output + width * kLanes < outputs.last
-                             ? weight_.index(output + width * kLanes, inputs.first)
-                             : weight_.index(outputs.first, inputs.last % depth_);
-      const char* ahead = tiles.size() == 1 ? reinterpret_cast<const char*>(weights) + kStreamAheadBytes
-                                            : reinterpret_cast<const char*>(weight_.data + next);
-      const Index ahead_step = ceil_div(kLineBytes, tiles.size());
-      for (Index tile = tiles.first; tile < tiles.last; ++tile, ahead += ahead_step * inputs.size() / 2) {
-        const Index start = tiling_.start(tile), size = tiling_.size(tile);
-        multiply_any(size, width,
-                     {packed_ + start * depth_ + inputs.first * size, weights, weight_.panel_size(), groups,
-                      y_[start] + output, y_.stride, inputs.first > 0, ahead, ahead_step});
+  // The panels that a tile takes at once lie far apart, so that each stream runs on from panel to panel.
+  void compute_block(Range tiles, Range inputs, Range panels, Index width) const {
+    const Index apart = panels.size() / width, last = panels.first + apart;
+    for (Index panel = panels.first; panel < last; ++panel) {
+      const Bf16Pair* weights = at(panel, inputs.first);
+      const Bf16Pair* next = panel + 1 < last ? at(panel + 1, inputs.first) : at(panels.first, inputs.last % depth_);
+      Tile work{.groups = inputs.size() / kLanes,
+                .weights = weights,
+                .panel_stride = apart * weight_.panel_size(),
+                .plane_stride = weight_.plane_size(),
+                .sums_row_stride = y_.stride,
+                .sums_panel_stride = apart * kLanes,
+                .resume = inputs.first > 0,
+                .ahead = tiles.size() == 1 ? weights + kStreamAhead : next,
+                .ahead_step = ceil_div(kLanes, tiles.size())};
+      for (Index tile = tiles.first; tile < tiles.last; ++tile) {
+        const Index start = tiling_.start(tile), rows = tiling_.size(tile);
+        work.inputs = packed_ + start * depth_ + inputs.first * rows;
+        work.sums = y_[start] + panel * kLanes;
+        multiply_any(rows, width, work);
+        work.ahead += work.ahead_step * inputs.size() / 2 / Panels::kPlanes;
       }
     }
   }
 
+  const Bf16Pair* at(Index panel, Index input) const { return weight_.data + weight_.index(panel * kLanes, input); }
+
   static void multiply_any(Index rows, Index width, const Tile& tile) {
     with_constant<kTileRows>(rows, [&](auto constant) {
       constexpr Index kRows = decltype(constant)::value;
-      // Tiles differ by one row at most, and all take the width of the largest.
-      if (width == panels_for(kRows)) return multiply<kRows, panels_for(kRows)>(tile);
-      multiply<kRows, panels_for(kRows + 1)>(tile);
+      width == 1 ? multiply<kRows, 1, Panels::kPlanes>(tile) : multiply<kRows, panels_for(kRows), Panels::kPlanes>(tile);
     });
   }
 
   Tiling tiling_;
   Panels weight_;
-  Index depth_;
+  Index depth_, panels_, width_;
   Input* packed_;
   Rows y_;
 };
@@ -100,16 +119,13 @@ void linear(Rows x, Panels weight, const float* bias, Rows y, float* shared_scra
   const Product product(x.count, weight, reinterpret_cast<Input*>(shared_scratch), y);
   product.pack(x);
 
-  // Several tasks for each thread, so that one that loses its core for a moment holds nobody up.
-  const Index outputs = round_up(weight.outputs, kStrip);
-  const Index share = outputs / (Index{8} * omp_get_num_threads()) / kStrip * kStrip;
-  const Index task = std::clamp(share, kStrip, kMaxTaskOutputs);
+  const Index tasks = product.tasks(omp_get_num_threads());
 #pragma omp for schedule(dynamic)
-  for (Index first = 0; first < outputs; first += task) {
-    product.compute({first, std::min(first + task, outputs)});
-    if (bias == nullptr) continue;
-    for (Index row = 0; row < y.count; ++row) {
-      for (Index i = first; i < std::min(first + task, y.width); ++i) y[row][i] += bias[i];
+  for (Index task = 0; task < tasks; ++task) {
+    const Range panels = product.task_panels(task, tasks);
+    product.compute(panels);
+    for (Index row = 0; bias != nullptr && row < y.count; ++row) {
+      for (Index i = panels.first * kLanes; i < std::min(panels.last * kLanes, y.width); ++i) y[row][i] += bias[i];
     }
   }
 }

@@ -17,6 +17,7 @@ constexpr Index kAccumulators = 5;  // Vectors of sums that fit beside a tile's 
 #else
 constexpr Index kAccumulators = 2;
 #endif
+constexpr Index kSpareVectors = 1;
 constexpr Index kTileRows = kAccumulators;
 
 using Floats = float __attribute__((vector_size(16)));

@@ -17,10 +17,8 @@ using Input = float;
 inline void store_inputs(Vec x, Input* p) { x.store(p); }
 #endif
 
-// Few rows take more panels, so that enough independent sums are in flight.
-constexpr Index panels_for(Index rows) {
-  return kAccumulators >= 4 * rows ? 4 : kAccumulators >= 2 * rows ? 2 : 1;
-}
+// Few rows take two panels, so that enough independent sums are in flight.
+constexpr Index panels_for(Index rows) { return 2 * rows <= kAccumulators ? 2 : 1; }
 
 // A tile's inputs are [group of 16 inputs][row][input], padded with zeros.
 inline void pack_row(const float* x, Index width, Index row, Index rows, Input* tile) {
@@ -29,72 +27,101 @@ inline void pack_row(const float* x, Index width, Index row, Index rows, Input* 
   }
 }
 
-struct Tile {
-  const Input* inputs;
-  const Bf16Pair* weights;
-  Index panel_size;
-  Index groups;
-  float* sums;
-  Index sums_stride;
-  bool resume;  // Carry on from the stored sums, which keeps the order of summation.
+// Hides that an address was read a moment ago: keeping what it held in a register would spill a sum.
+template <class Element>
+[[gnu::always_inline]] inline const Element* reloaded(const Element* address) {
+  asm("" : "+r"(address));
+  return address;
+}
 
-  // Weights to prefetch: one address in each panel for every pair of inputs, this many bytes apart.
-  const char* ahead;
-  Index ahead_step;
+struct Tile {
+  const Input* inputs = nullptr;
+  Index groups = 0;
+
+  const Bf16Pair* weights = nullptr;
+  Index panel_stride = 0, plane_stride = 0;
+
+  float* sums = nullptr;
+  Index sums_row_stride = 0, sums_panel_stride = 0;
+  bool resume = false;  // Carry on from the stored sums, which keeps the order of summation.
+
+  // Stands in for `weights` to prefetch, and moves this many pairs for each line that is read.
+  const Bf16Pair* ahead = nullptr;
+  Index ahead_step = 0;
 };
 
-template <Index Rows, Index Width>
-[[gnu::always_inline]] inline void add_pair(const Input* inputs, const Bf16Pair* weights, Index panel_size,
-                                            Vec (&sums)[Rows][Width]) {
 #ifdef DRAFTLINE_BF16_DOT
-#pragma GCC unroll 12
-  for (Index row = 0; row < Rows; ++row) {
-#pragma GCC unroll 4
-    for (Index panel = 0; panel < Width; ++panel) {
-      sums[row][panel] = dot(inputs + row * kLanes, weights + panel * panel_size, sums[row][panel]);
-    }
+
+template <Index Rows, Index Width>
+[[gnu::always_inline]] inline void add_pair(const Bf16* inputs, const Bf16Pair* weights, Index panel_stride,
+                                            Vec (&sums)[Rows][Width]) {
+#pragma GCC unroll 24
+  for (Index i = 0; i < Rows * Width; ++i) {
+    Vec& sum = sums[i / Width][i % Width];
+    sum = dot(inputs + i / Width * kLanes, weights + i % Width * panel_stride, sum);
   }
+}
+
 #else
+
+template <bool Odd, Index Rows, Index Width>
+[[gnu::always_inline]] inline void add_input(const float* inputs, const Bf16Pair* weights, Index panel_stride,
+                                             Vec (&sums)[Rows][Width]) {
+  // As many panels at a time as there are registers to hold widened.
+  constexpr Index kHeld = std::min(Width, kSpareVectors);
 #pragma GCC unroll 2
-  for (Index odd = 0; odd < 2; ++odd) {
-#pragma GCC unroll 4
-    for (Index panel = 0; panel < Width; ++panel) {
-      const Bf16Pair* pairs = weights + panel * panel_size;
-      const Vec weight = odd ? Vec::load_odd(pairs) : Vec::load_even(pairs);
-#pragma GCC unroll 12
-      for (Index row = 0; row < Rows; ++row) {
-        sums[row][panel] = fma(Vec::all(inputs[row * kLanes + odd]), weight, sums[row][panel]);
-      }
+  for (Index first = 0; first < Width; first += kHeld) {
+    Vec widened[kHeld];
+#pragma GCC unroll 2
+    for (Index i = 0; i < kHeld; ++i) {
+      const Bf16Pair* pairs = weights + (first + i) * panel_stride;
+      widened[i] = Odd ? Vec::load_odd(pairs) : Vec::load_even(pairs);
+    }
+    const float* column = first > 0 && Rows * Width == kAccumulators ? reloaded(inputs) : inputs;
+#pragma GCC unroll 24
+    for (Index i = 0; i < Rows * kHeld; ++i) {
+      Vec& sum = sums[i / kHeld][first + i % kHeld];
+      sum = fma(Vec::all(column[i / kHeld * kLanes]), widened[i % kHeld], sum);
     }
   }
-#endif
 }
 
 template <Index Rows, Index Width>
+[[gnu::always_inline]] inline void add_pair(const float* inputs, const Bf16Pair* weights, Index panel_stride,
+                                            Vec (&sums)[Rows][Width]) {
+  add_input<false>(inputs, weights, panel_stride, sums);
+  add_input<true>(inputs + 1, reloaded(weights), panel_stride, sums);
+}
+
+#endif
+
+// `Rows` rows times `Width` panels, whose lines are dealt to `Planes` planes.
+template <Index Rows, Index Width, Index Planes>
 [[gnu::noinline]] void multiply(const Tile& tile) {
+  const auto stored = [&](Index i) {
+    return tile.sums + i / Width * tile.sums_row_stride + i % Width * tile.sums_panel_stride;
+  };
   Vec sums[Rows][Width];
 #pragma GCC unroll 24
-  for (Index i = 0; i < Rows * Width; ++i) {
-    const float* stored = tile.sums + i / Width * tile.sums_stride + i % Width * kLanes;
-    sums[i / Width][i % Width] = tile.resume ? Vec::load(stored) : Vec::all(0);
-  }
+  for (Index i = 0; i < Rows * Width; ++i) sums[i / Width][i % Width] = tile.resume ? Vec::load(stored(i)) : Vec::all(0);
+
   const Input* inputs = tile.inputs;
-  const Bf16Pair* weights = tile.weights;
-  const char* ahead = tile.ahead;
+  const Bf16Pair *weights = tile.weights, *ahead = tile.ahead;
   for (Index group = 0; group < tile.groups; ++group, inputs += Rows * kLanes) {
 #pragma GCC unroll 8
-    for (Index pair = 0; pair < kLanes / 2; ++pair, weights += kLanes, ahead += tile.ahead_step) {
-#pragma GCC unroll 4
-      for (Index panel = 0; panel < Width; ++panel) {
-        __builtin_prefetch(ahead + panel * tile.panel_size * sizeof(Bf16Pair), 0, 2);
+    for (Index pair = 0; pair < kLanes / 2; ++pair) {
+      const Index plane = pair % Planes * tile.plane_stride;
+#pragma GCC unroll 2
+      for (Index panel = 0; panel < Width; ++panel) __builtin_prefetch(ahead + plane + panel * tile.panel_stride);
+      add_pair(inputs + 2 * pair, weights + plane, tile.panel_stride, sums);
+      if (pair % Planes == Planes - 1) {
+        weights += kLanes;
+        ahead += tile.ahead_step;
       }
-      add_pair(inputs + 2 * pair, weights, tile.panel_size, sums);
     }
   }
 #pragma GCC unroll 24
-  for (Index i = 0; i < Rows * Width; ++i) {
-    sums[i / Width][i % Width].store(tile.sums + i / Width * tile.sums_stride + i % Width * kLanes);
-  }
+  for (Index i = 0; i < Rows * Width; ++i) sums[i / Width][i % Width].store(stored(i));
 }
 
 }  // namespace
