@@ -2,16 +2,18 @@
 # Installs into .tools, from conda-forge, each program that the checks need and PATH lacks.
 set -euo pipefail
 
-# The clang tools are pinned because each release formats and warns a little differently.
+# Each entry is a program and its packages. The clang tools are pinned because each release formats
+# and warns a little differently, and clang-tidy needs the headers of clang and of its OpenMP.
 wanted=(buf:buf grpcurl:grpcurl prometheus:prometheus shellcheck:shellcheck
-  clang-format:clang-format=22 clang-tidy:clang-tools=22)
+  clang-format:clang-format=22 "clang-tidy:clang-tools=22 clang-22 llvm-openmp")
 
 programs=()
 packages=()
 for entry in "${wanted[@]}"; do
   if ! command -v "${entry%%:*}" >/dev/null; then
     programs+=("${entry%%:*}")
-    packages+=("${entry#*:}")
+    read -ra names <<<"${entry#*:}"
+    packages+=("${names[@]}")
   fi
 done
 ((${#packages[@]})) || exit 0

@@ -14,6 +14,7 @@ from draftline_engine.speculation.draft_model import DraftModel
 from draftline_engine.speculation.drafter import Drafter, NoDrafter
 from draftline_engine.speculation.lookahead import Lookahead, parse_policy
 from draftline_kernels import Backend, BackendError, create_backend
+from draftline_kernels.host import trim_heap
 
 if TYPE_CHECKING:
     from draftline_engine.models.checkpoint import Checkpoint
@@ -41,6 +42,7 @@ def load_engine(settings: EngineSettings | None = None) -> Engine:
 
     def load(checkpoint: Checkpoint) -> PagedModel:
         model = checkpoint.load(backend)
+        trim_heap()
         return PagedModel(model, backend, target.vocabulary_size, blocks, settings.block_size)
 
     paged_target = load(target)

@@ -123,6 +123,7 @@ class Server:
 
     def _listen_for_metrics(self) -> Address:
         address = self._settings.metrics_listen
+        prometheus_client.disable_created_metrics()
         try:
             http, _ = prometheus_client.start_http_server(address.port, address.host, self._metrics.registry)
         except OSError as error:

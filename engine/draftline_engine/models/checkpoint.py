@@ -28,7 +28,7 @@ SAMPLING_KEYS = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
 
 
 class Checkpoint:
-    """Making one reads everything but the weights, so that a wrong model is refused before a long download."""
+    """Making one reads all but the weights, so that a wrong model is refused before a long download."""
 
     def __init__(self, name: str) -> None:
         self.name = name
@@ -94,7 +94,7 @@ class Checkpoint:
             self._config.get("eos_token_id"),
             self.tokenizer.eos_token_id,
         )
-        eos = next((source for source in sources if source is not None), [])
+        eos: Any = next((source for source in sources if source is not None), [])
         return GenerationDefaults(**values, eos_token_ids=frozenset(eos if isinstance(eos, list) else [eos]))
 
 

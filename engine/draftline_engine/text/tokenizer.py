@@ -6,6 +6,7 @@ import secrets
 from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 import tokenizers
 
@@ -18,7 +19,7 @@ class Tokenizer:
     """Safe to use from several threads, and to send to a process that never imports PyTorch."""
 
     def __init__(
-        self, encoder: tokenizers.Tokenizer, chat_template: str | None, named_tokens: Mapping[str, str]
+        self, encoder: tokenizers.Tokenizer, chat_template: str | None, named_tokens: Mapping[str, Any]
     ) -> None:
         # A checkpoint may have been saved with the settings of its training.
         encoder.no_padding()
@@ -100,7 +101,7 @@ class Tokenizer:
         if self._template is None:
             raise InvalidRequest("messages need a chat template, which this model lacks: send a prompt")
         try:
-            rendered, _ = render_jinja_template(
+            rendered, _ = render_jinja_template(  # type: ignore[str-unpack]  # It returns a pair.
                 [[message._asdict() for message in messages]],
                 chat_template=self._template,
                 add_generation_prompt=True,

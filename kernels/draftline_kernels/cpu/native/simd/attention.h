@@ -132,7 +132,9 @@ class QueryTile {
     }
   }
 
-  const Bf16Pair* panel(const KeyRun& run) const { return reinterpret_cast<const Bf16Pair*>(head_ + run.panel); }
+  const Bf16Pair* panel(const KeyRun& run) const {
+    return reinterpret_cast<const Bf16Pair*>(head_ + run.panel);
+  }
 
   // Adds the values that only this query sees, and writes its result.
   void finish(Index i, const Query& query, Index common, float total) const {

@@ -11,7 +11,7 @@
 namespace draftline {
 namespace {
 
-constexpr Index kStreamAhead = 8 * kLanes;  // Eight cache lines in each plane.
+constexpr Index kStreamAhead = 8 * kLanes;              // Eight cache lines in each plane.
 constexpr Index kCachedInputBytes = Index{256} * 1024;  // Half of a small L2 cache.
 constexpr Index kMaxBlockTiles = 96 / kTileRows;
 constexpr Index kBlockPanels = 18;
@@ -33,7 +33,13 @@ struct Range {
 class Product {
  public:
   Product(Index rows, Panels weight, Input* packed, Rows y)
-      : tiling_(rows), weight_(weight), depth_(round_up(weight.inputs, kLanes)), panels_(ceil_div(weight.outputs, kLanes)), width_(panels_for(tiling_.size(0))), packed_(packed), y_(y) {}
+      : tiling_(rows),
+        weight_(weight),
+        depth_(round_up(weight.inputs, kLanes)),
+        panels_(ceil_div(weight.outputs, kLanes)),
+        width_(panels_for(tiling_.size(0))),
+        packed_(packed),
+        y_(y) {}
 
   void pack(Rows x) const {
 #pragma omp for schedule(static)
@@ -49,7 +55,8 @@ class Product {
   // their sums, which must stay cached.
   Index tasks(Index threads) const {
     const Index strips = ceil_div(panels_, width_);
-    return std::min(strips, tiling_.tiles == 1 ? threads : round_up(ceil_div(panels_, kBlockPanels), threads));
+    return std::min(strips,
+                    tiling_.tiles == 1 ? threads : round_up(ceil_div(panels_, kBlockPanels), threads));
   }
 
   Range task_panels(Index task, Index tasks) const {
@@ -78,7 +85,8 @@ class Product {
     const Index apart = panels.size() / width, last = panels.first + apart;
     for (Index panel = panels.first; panel < last; ++panel) {
       const Bf16Pair* weights = at(panel, inputs.first);
-      const Bf16Pair* next = panel + 1 < last ? at(panel + 1, inputs.first) : at(panels.first, inputs.last % depth_);
+      const Bf16Pair* next =
+          panel + 1 < last ? at(panel + 1, inputs.first) : at(panels.first, inputs.last % depth_);
       Tile work{.groups = inputs.size() / kLanes,
                 .weights = weights,
                 .panel_stride = apart * weight_.panel_size(),
@@ -98,12 +106,15 @@ class Product {
     }
   }
 
-  const Bf16Pair* at(Index panel, Index input) const { return weight_.data + weight_.index(panel * kLanes, input); }
+  const Bf16Pair* at(Index panel, Index input) const {
+    return weight_.data + weight_.index(panel * kLanes, input);
+  }
 
   static void multiply_any(Index rows, Index width, const Tile& tile) {
     with_constant<kTileRows>(rows, [&](auto constant) {
       constexpr Index kRows = decltype(constant)::value;
-      width == 1 ? multiply<kRows, 1, Panels::kPlanes>(tile) : multiply<kRows, panels_for(kRows), Panels::kPlanes>(tile);
+      width == 1 ? multiply<kRows, 1, Panels::kPlanes>(tile)
+                 : multiply<kRows, panels_for(kRows), Panels::kPlanes>(tile);
     });
   }
 
@@ -125,7 +136,8 @@ void linear(Rows x, Panels weight, const float* bias, Rows y, float* shared_scra
     const Range panels = product.task_panels(task, tasks);
     product.compute(panels);
     for (Index row = 0; bias != nullptr && row < y.count; ++row) {
-      for (Index i = panels.first * kLanes; i < std::min(panels.last * kLanes, y.width); ++i) y[row][i] += bias[i];
+      for (Index i = panels.first * kLanes; i < std::min(panels.last * kLanes, y.width); ++i)
+        y[row][i] += bias[i];
     }
   }
 }

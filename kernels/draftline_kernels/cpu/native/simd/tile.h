@@ -103,7 +103,8 @@ template <Index Rows, Index Width, Index Planes>
   };
   Vec sums[Rows][Width];
 #pragma GCC unroll 24
-  for (Index i = 0; i < Rows * Width; ++i) sums[i / Width][i % Width] = tile.resume ? Vec::load(stored(i)) : Vec::all(0);
+  for (Index i = 0; i < Rows * Width; ++i)
+    sums[i / Width][i % Width] = tile.resume ? Vec::load(stored(i)) : Vec::all(0);
 
   const Input* inputs = tile.inputs;
   const Bf16Pair *weights = tile.weights, *ahead = tile.ahead;
@@ -112,7 +113,8 @@ template <Index Rows, Index Width, Index Planes>
     for (Index pair = 0; pair < kLanes / 2; ++pair) {
       const Index plane = pair % Planes * tile.plane_stride;
 #pragma GCC unroll 2
-      for (Index panel = 0; panel < Width; ++panel) __builtin_prefetch(ahead + plane + panel * tile.panel_stride);
+      for (Index panel = 0; panel < Width; ++panel)
+        __builtin_prefetch(ahead + plane + panel * tile.panel_stride);
       add_pair(inputs + 2 * pair, weights + plane, tile.panel_stride, sums);
       if (pair % Planes == Planes - 1) {
         weights += kLanes;

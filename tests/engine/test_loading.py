@@ -1,0 +1,113 @@
+import json
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+from draftline_engine import Ending, LoadError
+from draftline_kernels import Backend
+from support.checkpoints import write_llama, write_tokenizer
+from support.running import engine_for, request_for, run_alone, run_plain, run_together
+
+
+@pytest.fixture
+def folder(tiny, tmp_path):
+    return shutil.copytree(tiny, tmp_path / "model")
+
+
+def edit(file, **changes):
+    file.write_text(json.dumps(json.loads(file.read_text()) | changes))
+
+
+def refusal(model, **settings):
+    with pytest.raises(LoadError) as caught:
+        engine_for(str(model), **settings)
+    assert "\n" not in str(caught.value)
+    return str(caught.value)
+
+
+@pytest.mark.parametrize(
+    ("changes", "named"),
+    [
+        ({"model_type": "mamba"}, "'mamba'"),
+        ({"hidden_act": "gelu"}, "'gelu'"),
+        ({"rope_parameters": {"rope_type": "dynamic", "rope_theta": 1e4, "factor": 2.0}}, "'dynamic'"),
+        ({"quantization_config": {"quant_method": "gptq"}}, "quantization_config"),
+        ({"intermediate_size": 128}, "calls for"),
+        ({"num_hidden_layers": 3}, "lack model.layers.2"),
+        ({"hidden_size": "wide"}, "config.json"),
+    ],
+)
+def test_a_config_that_we_cannot_honour_is_named(folder, changes, named):
+    edit(folder / "config.json", **changes)
+    assert named in refusal(folder)
+
+
+@pytest.mark.parametrize("name", ["config.json", "tokenizer.json", "model.safetensors"])
+@pytest.mark.parametrize("damage", [Path.unlink, lambda file: file.write_bytes(file.read_bytes()[:-50])])
+def test_a_missing_or_truncated_file_is_named(folder, name, damage):
+    damage(folder / name)
+    assert name in refusal(folder)
+
+
+def test_a_missing_shard_is_named(tmp_path):
+    write_llama(tmp_path, shard_size="60KB")
+    shard = sorted(tmp_path.glob("model-*.safetensors"))[1]
+    shard.unlink()
+    assert shard.name in refusal(tmp_path)
+
+
+def test_a_folder_that_is_not_there(tmp_path):
+    assert "there is no folder" in refusal(tmp_path / "absent")
+
+
+def test_a_drafter_with_another_tokenizer(tiny, folder):
+    write_tokenizer(
+        folder, "pack my box with five dozen liquor jugs, while sphinxes of black quartz judge vows"
+    )
+    assert "another vocabulary" in refusal(tiny, draft_model=str(folder))
+
+
+def test_too_little_memory(tiny, monkeypatch):
+    assert "--kv-blocks to at most" in refusal(tiny, kv_blocks=2**31 - 1)
+    monkeypatch.setattr(Backend, "free_memory", lambda _: 2**20)
+    assert "more memory" in refusal(tiny)
+
+
+def test_unset_fields_take_the_generation_config(tiny, folder):
+    explicit = {"temperature": 1.5, "top_k": 20, "repetition_penalty": 1.2}
+    expected = run_alone(engine_for(tiny), request_for([5, 6], seed=3, ignore_eos=True, **explicit)).ids
+    edit(folder / "generation_config.json", do_sample=True, eos_token_id=[299, expected[10]], **explicit)
+    engine = engine_for(str(folder))
+    output = run_alone(engine, request_for([5, 6], seed=3))
+    assert (output.ids, output.ending) == (expected[: expected.index(expected[10]) + 1], Ending.STOP)
+    greedy = [run_alone(engine, request_for([5, 6], seed=seed, temperature=0)).ids for seed in (1, 2)]
+    assert greedy[0] == greedy[1] != output.ids
+
+
+def test_logits_that_are_not_numbers_end_one_request_alone(folder):
+    tensors = load_file(folder / "model.safetensors")
+    tensors["model.embed_tokens.weight"][7] = torch.nan
+    save_file(tensors, folder / "model.safetensors")
+    engine = engine_for(str(folder), draft_model=str(folder))
+    healthy = request_for([5, 6], logit_bias={7: -100})
+    broken, beside = run_together(engine, [request_for([5, 7]), healthy])
+    assert (broken.tokens, broken.ending) == ([], Ending.ERROR)
+    assert beside.answer == run_plain(engine, healthy).answer
+
+
+def test_the_engine_needs_neither_the_service_nor_the_native_core(tiny):
+    script = f"""
+import sys
+for name in ("grpc", "prometheus_client", "draftline_kernels.cpu._native"):
+    sys.modules[name] = None
+from draftline_engine import EngineSettings, Request, load_engine
+assert "torch" not in sys.modules
+engine = load_engine(EngineSettings({tiny!r}, backend="reference"))
+print(len(list(engine.generate(Request([5, 6], max_output_tokens=3)))))
+"""
+    assert subprocess.run([sys.executable, "-c", script], capture_output=True, text=True).stdout == "3\n"

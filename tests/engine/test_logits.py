@@ -1,0 +1,62 @@
+import pytest
+import torch
+
+from support.backends import every_backend
+from support.checkpoints import SMOL_135M, VOCABULARY, write_llama
+from support.oracle import assert_as_close_as_bf16
+from support.running import engine_for, random_tokens
+
+LLAMA3 = {
+    "rope_type": "llama3",
+    "rope_theta": 500.0,
+    "factor": 8.0,
+    "low_freq_factor": 1.0,
+    "high_freq_factor": 4.0,
+    "original_max_position_embeddings": 32,
+}
+VARIANTS = {
+    "tied": {"tie_word_embeddings": True, "num_key_value_heads": 4},
+    "biased, in fp32 shards": {
+        "attention_bias": True,
+        "mlp_bias": True,
+        "dtype": torch.float32,
+        "shard_size": "60KB",
+    },
+    "odd sizes": {
+        "hidden_size": 42,
+        "intermediate_size": 75,
+        "num_attention_heads": 7,
+        "num_key_value_heads": 1,
+    },
+    "wide heads, in fp16": {
+        "head_dim": 80,
+        "num_attention_heads": 2,
+        "dtype": torch.float16,
+        "num_hidden_layers": 1,
+    },
+    "padded, llama3 rotary": {"vocab_size": VOCABULARY + 20, "rope_parameters": LLAMA3},
+    "linear rotary": {"rope_parameters": {"rope_type": "linear", "rope_theta": 1e4, "factor": 4.0}},
+}
+TEXT = (
+    "The lighthouse keeper climbed the stairs each evening, lit the lamp, and wrote the weather in a book. "
+    "In forty years he missed only one night, when a storm had carried away the door and half of the roof, "
+    "and even then he stood on the rocks with a lantern until morning."
+)
+
+
+@pytest.fixture(scope="module", params=VARIANTS)
+def variant(request, tmp_path_factory):
+    return write_llama(tmp_path_factory.mktemp("variant"), **VARIANTS[request.param])
+
+
+@every_backend
+def test_tiny_checkpoints_match_transformers(variant, backend_name, isa):
+    engine = engine_for(variant, backend=backend_name, cpu_isa=isa)
+    assert engine.limits.vocabulary_size == VOCABULARY
+    assert_as_close_as_bf16(variant, engine.target, random_tokens(50))
+
+
+@every_backend
+def test_smollm2_matches_transformers(backend_name, isa):
+    engine = engine_for(SMOL_135M, backend=backend_name, cpu_isa=isa)
+    assert_as_close_as_bf16(SMOL_135M, engine.target, engine.tokenizer.encode(TEXT))

@@ -1,0 +1,152 @@
+"""Each operation of the cpu backend against the reference, at sizes that fit no vector or tile."""
+
+import random
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+
+from draftline_engine.batch import Span, build_step
+from draftline_engine.cache.pool import BlockPool
+from draftline_engine.cache.table import BlockTable
+from draftline_engine.tree import Tree
+from draftline_kernels import BackendError, CacheLayout, create_backend
+from support.backends import INSTRUCTION_SETS, every_isa
+from support.operations import TOKENS, attention_model, random_tree, run_ragged, run_rows, weights
+
+RAGGED = [(0, 0, 1), (15, 0, 1), (16, 0, 1), (17, 0, 8), (0, 40, 1), (31, 20, 0), (300, 3, 64), (5, 70, 5)]
+
+
+def cpu(isa, threads=2):
+    return create_backend("cpu", threads, isa)
+
+
+def linear(backend, inputs, outputs, has_bias=True):
+    table, matrix = (
+        backend.matrix(weights(TOKENS, inputs)),
+        backend.matrix(weights(outputs, inputs, seed=1) / 3),
+    )
+    bias = backend.constant(weights(outputs, seed=2)) if has_bias else None
+    return lambda ops: ops.linear(ops.outputs(ops.embed(table)), matrix, bias)
+
+
+def small_operations(backend, width):
+    table, other = (
+        backend.matrix(weights(TOKENS, 2 * width) * 8),
+        backend.matrix(weights(TOKENS, width, seed=1)),
+    )
+    scale = backend.constant(weights(width, seed=2))
+
+    def forward(ops):
+        residual = ops.embed(other)
+        x = ops.add_rms_norm(ops.gated_silu(ops.embed(table)), residual, scale, 1e-5)
+        return ops.outputs(ops.add_rms_norm(ops.rms_norm(x, scale, 0.5), residual, scale, 1e-5))
+
+    return forward
+
+
+def tokens(count):
+    return [index % TOKENS for index in range(count)]
+
+
+@every_isa
+@pytest.mark.parametrize(("inputs", "outputs"), [(1, 1), (17, 33), (64, 48), (250, 700), (2100, 130)])
+def test_linear_is_right_and_the_same_for_any_rows_or_threads(isa, inputs, outputs):
+    whole = run_rows(cpu(isa), linear(cpu(isa), inputs, outputs), tokens(205))
+
+    rounded = (weights(outputs, inputs, seed=1) / 3).bfloat16().double()
+    expected = weights(TOKENS, inputs)[tokens(205)].double() @ rounded.T + weights(outputs, seed=2)
+    torch.testing.assert_close(whole.double(), expected, atol=2e-4, rtol=1e-5)
+    for rows in [*range(1, 15), 25, 97]:
+        backend = cpu(isa, threads=1 + rows % 3)
+        assert torch.equal(run_rows(backend, linear(backend, inputs, outputs), tokens(rows)), whole[:rows])
+
+
+@every_isa
+@pytest.mark.parametrize("width", [1, 15, 16, 100])
+def test_norms_and_activation(isa, width):
+    reference = create_backend("reference")
+    actual = run_rows(cpu(isa), small_operations(cpu(isa), width), tokens(7))
+    expected = run_rows(reference, small_operations(reference, width), tokens(7))
+    torch.testing.assert_close(actual, expected, atol=1e-5, rtol=1e-5)
+
+
+@every_isa
+@pytest.mark.parametrize(
+    "shape",
+    [
+        {"heads": 2, "group": 1, "key_width": 64, "value_width": 64},
+        {"heads": 3, "group": 3, "key_width": 80, "value_width": 80, "block_size": 4},
+        {"heads": 1, "group": 7, "key_width": 96, "value_width": 96, "pairs": 36, "block_size": 32},
+        {"heads": 2, "group": 2, "key_width": 22, "value_width": 10, "block_size": 7},
+        {"heads": 1, "group": 16, "key_width": 144, "value_width": 128},
+    ],
+    ids=str,
+)
+def test_attention_over_a_pool_of_nan(isa, shape):
+    actual = run_ragged(attention_model(cpu(isa), **shape), RAGGED)
+    expected = run_ragged(attention_model(create_backend("reference"), **shape), RAGGED)
+    # Rotated keys are rounded to bf16.
+    torch.testing.assert_close(actual, expected, atol=0.02, rtol=0)
+
+
+@every_isa
+@pytest.mark.parametrize("prefix", [0, 11, 16, 250])
+def test_a_node_gets_the_bits_of_the_same_token_in_a_prompt(isa, prefix):
+    model = attention_model(cpu(isa), heads=2, group=3, key_width=64, value_width=64)
+    tree = random_tree(random.Random(prefix), 64)
+
+    def run(committed, tree):
+        table = BlockTable(model.pool, "")
+        table.reserve(len(committed) + len(tree))
+        result = model.forward([Span(table, committed, tree)]).clone()
+        table.release()
+        return result
+
+    in_the_tree = run(tokens(prefix), tree)
+    for node in range(len(tree)):
+        *before, last = [*tokens(prefix), tree.tokens[0], *tree.tokens_to(node)]
+        assert torch.equal(run(before, Tree(last))[0], in_the_tree[node])
+
+
+def test_avx2_and_avx512_agree_to_the_bit():
+    shape = {"heads": 2, "group": 3, "key_width": 80, "value_width": 80}
+    exact = [isa for isa in INSTRUCTION_SETS if isa in ("avx2", "avx512")] or ["portable"]
+    # With only one of them here, this still compares one thread with two.
+    first, last = cpu(exact[0], threads=1), cpu(exact[-1], threads=2)
+    for run in (
+        lambda backend: run_ragged(attention_model(backend, **shape), RAGGED),
+        lambda backend: run_rows(backend, linear(backend, 250, 700), tokens(30)),
+        lambda backend: run_rows(backend, small_operations(backend, 100), tokens(7)),
+    ):
+        assert torch.equal(run(first), run(last))
+
+
+@pytest.mark.parametrize(
+    ("field", "value", "complaint"),
+    [
+        ("token_ids", [TOKENS], "vocabulary"),
+        ("token_ids", [-1], "vocabulary"),
+        ("slots", [64], "slot"),
+        ("visible", [5], "length"),
+        ("lengths", [17], "shorter"),
+        ("block_tables", [[4]], "block"),
+        ("output_rows", [1], "output row"),
+        ("row_starts", [0, 2], "row_starts"),
+        ("positions", [0, 0], "number of rows"),
+    ],
+)
+def test_a_bad_step_is_refused(field, value, complaint):
+    backend = cpu("auto")
+    run = backend.compile(linear(backend, 16, 16), backend.cache(CacheLayout(1, 1, 16, 16), 4, 16))
+    table = BlockTable(BlockPool(4, 16), "")
+    table.reserve(1)
+    step = build_step([Span(table, [], Tree(0))])
+    with pytest.raises(ValueError, match=complaint):
+        run(replace(step, **{field: np.array(value, np.int32)}))
+
+
+def test_an_instruction_set_that_is_not_there_is_named():
+    with pytest.raises(BackendError, match=r"cannot run 'sve'.*portable"):
+        cpu("sve")

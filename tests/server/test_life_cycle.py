@@ -1,0 +1,109 @@
+import signal
+import socket
+
+import grpc
+import psutil
+import pytest
+
+from draftline.v1 import inference_pb2 as pb
+from support.servers import ANY_PORTS, context, draftline, endless, eventually, serving
+
+SERVICE = "draftline.v1.InferenceService"
+
+
+def assert_unavailable(call, reason):
+    with pytest.raises(grpc.RpcError, match=reason) as caught:
+        call()
+    assert caught.value.code() == grpc.StatusCode.UNAVAILABLE
+
+
+def assert_one_line(result, *named):
+    (line,) = result.stderr.splitlines()
+    assert result.returncode != 0
+    assert all(name in line for name in named), line
+
+
+def has_ended(process):
+    try:
+        return process.status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
+
+
+def test_alive_while_loading_then_ready_then_a_drain_that_loses_no_token(tiny):
+    with serving(tiny, ready=False) as server:
+        with server.engine_paused():
+            assert [server.health(name) for name in ("", SERVICE, "liveness")] == ["NOT_SERVING"] * 2 + [
+                "SERVING"
+            ]
+            assert_unavailable(lambda: server.stream(context(prompt="a")), "loading")
+            assert_unavailable(lambda: server.stub.GetModelInfo(pb.GetModelInfoRequest()), "loading")
+        server.wait_for("ready")
+        assert server.health() == server.health(SERVICE) == "SERVING"
+
+        stream = server.start(endless())
+        next(stream)
+        with server.engine_paused():
+            server.engine_process.send_signal(signal.SIGTERM)
+            server.process.send_signal(signal.SIGTERM)
+            server.wait_for("draining")
+            assert (server.health(), server.health("liveness")) == ("NOT_SERVING", "SERVING")
+            assert_unavailable(lambda: server.stream(context(prompt="a")), "shutting down")
+        assert len(list(stream)) == 7999
+        assert server.process.wait() == 0
+        assert has_ended(server.engine_process)
+
+
+def test_a_drain_ends_at_its_limit(tiny):
+    with serving(tiny, "--drain-seconds", 0) as server:
+        stream = server.start(endless())
+        next(stream)
+        with server.engine_paused():
+            server.process.terminate()
+            assert_unavailable(lambda: list(stream), "shutting down")
+            assert server.process.wait() == 0
+
+
+def test_a_dead_engine_ends_the_streams_and_the_server(tiny):
+    with serving(tiny) as server:
+        stream = server.start(endless())
+        next(stream)
+        server.engine_process.kill()
+        assert_unavailable(lambda: list(stream), "engine")
+        assert server.process.wait() == 1
+        assert "the engine process was killed" in server.errors
+
+
+@pytest.mark.parametrize("ready", [False, True])
+def test_a_dead_server_takes_its_engine_along(tiny, ready):
+    with serving(tiny, ready=ready) as server:
+        server.process.kill()
+        assert eventually(lambda: has_ended(server.engine_process))
+
+
+@pytest.mark.parametrize("flag", ["--listen", "--metrics-listen"])
+def test_a_port_in_use_is_named(tiny, flag):
+    with socket.create_server(("127.0.0.1", 0), reuse_port=True) as taken:
+        address = f"127.0.0.1:{taken.getsockname()[1]}"
+        assert_one_line(draftline("serve", "--model", tiny, *ANY_PORTS, flag, address), address, flag)
+
+
+def test_a_misspelt_model_gets_one_line():
+    name = "HuggingFaceTB/SmolLM2-135M-Instrukt"
+    assert_one_line(
+        draftline("serve", "--model", name, *ANY_PORTS, env={"HF_HUB_OFFLINE": "1"}), name, "spelling"
+    )
+
+
+@pytest.mark.parametrize(
+    ("flags", "env", "named"),
+    [
+        (["--speculation", "fixed:0"], {}, "--speculation"),
+        (["--listen", "50051"], {}, "HOST:PORT"),
+        (["--kv-block", "5"], {}, "--kv-block"),
+        ([], {"DRAFTLINE_KV_BLOCKS": "many"}, "DRAFTLINE_KV_BLOCKS"),
+        ([], {"DRAFTLINE_DETERMINISTIC": "perhaps"}, "DRAFTLINE_DETERMINISTIC"),
+    ],
+)
+def test_a_bad_setting_is_named(flags, env, named):
+    assert_one_line(draftline("serve", *flags, env=env), named)

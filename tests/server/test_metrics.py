@@ -1,0 +1,91 @@
+import json
+import math
+import socket
+import subprocess
+from contextlib import suppress
+from urllib.parse import urlencode
+from urllib.request import urlopen
+
+import pytest
+
+from support.running import random_tokens
+from support.servers import context, endless, eventually
+
+
+def test_counters_equal_the_sum_of_usage(server):
+    before = server.metrics()
+    streams = [
+        server.start(context(30, "sum", prompt_tokens=[5] * 50 + [i], ignore_eos=True)) for i in range(8)
+    ]
+    usages = [list(stream)[-1].usage for stream in streams]
+    after = server.metrics()
+    rise = {name: value - before.get(name, 0) for name, value in after.items()}
+
+    for field in (
+        "prompt_tokens",
+        "cached_prompt_tokens",
+        "output_tokens",
+        "drafted_tokens",
+        "accepted_tokens",
+    ):
+        assert rise[f"{field}_total"] == sum(getattr(usage, field) for usage in usages) > 0
+    by_depth = [value for name, value in rise.items() if name.startswith("accepted_tokens_by_depth_total")]
+    assert sum(by_depth) == rise["accepted_tokens_total"]
+    for name in ("time_to_first_token", "queue_time", "request_duration"):
+        assert rise[f"{name}_seconds_count"] == rise["requests_total.length"] == 8
+    assert rise["time_between_tokens_seconds_count"] == 8 * 29
+    assert all(map(math.isfinite, after.values()))
+    assert after["kv_cache_fragmentation_ratio"] == after["kv_cache_usage_ratio"] == 0
+
+
+def test_three_prompts_hold_their_shared_start_once(server):
+    start, before = random_tokens(800), server.metrics()
+    prompts = [start + random_tokens(length - 800, seed=length) for length in (1200, 4500, 800)]
+    streams = []
+    for prompt in prompts:
+        streams.append(
+            server.start(context(None, "three", lookahead=0, prompt_tokens=prompt, ignore_eos=True))
+        )
+        next(streams[-1])
+    now = server.metrics()
+    for stream in streams:
+        stream.cancel()
+
+    rise = {name: value - before.get(name, 0) for name, value in now.items()}
+    assert (now["requests_running"], now["kv_cache_shared_blocks"]) == (3, 50)
+    assert (rise["cached_prompt_tokens_total"], rise["copy_on_write_total"]) == (800 + 799, 1)
+    # The start once, the shortest prompt's copy of its last block, and each output but its newest token.
+    held = 800 + 400 + 3700 + 16 + rise["output_tokens_total"] - 3
+    assert now["kv_cache_fragmentation_ratio"] == pytest.approx(
+        1 - held / (16 * now["kv_cache_blocks.active"])
+    )
+    assert now["kv_cache_fragmentation_ratio"] < 0.038
+
+
+def test_prometheus_reads_fragmentation_and_acceptance(server, tmp_path):
+    job = {
+        "job_name": "draftline",
+        "scrape_interval": "200ms",
+        "static_configs": [{"targets": [server.metrics_address]}],
+    }
+    (tmp_path / "prometheus.yml").write_text(json.dumps({"scrape_configs": [job]}))
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        address = f"127.0.0.1:{probe.getsockname()[1]}"
+
+    def is_positive(name):
+        query = urlencode({"query": f"max_over_time(draftline_{name}[5m]) > 0"})
+        with suppress(OSError), urlopen(f"http://{address}/api/v1/query?{query}") as reply:
+            return json.load(reply)["data"]["result"]
+
+    def seen_under_load():
+        stream = server.start(endless())
+        for _ in range(500):
+            next(stream)
+        stream.cancel()
+        return is_positive("kv_cache_fragmentation_ratio") and is_positive("speculative_acceptance_rate")
+
+    with subprocess.Popen(["prometheus", f"--web.listen-address={address}"], cwd=tmp_path) as prometheus:
+        try:
+            assert eventually(seen_under_load)
+        finally:
+            prometheus.kill()

@@ -1,0 +1,10 @@
+import pytest
+
+from draftline_kernels.cpu.backend import instruction_sets
+
+INSTRUCTION_SETS = instruction_sets()
+
+every_backend = pytest.mark.parametrize(
+    ("backend_name", "isa"), [("reference", "auto"), *(("cpu", isa) for isa in INSTRUCTION_SETS)]
+)
+every_isa = pytest.mark.parametrize("isa", INSTRUCTION_SETS)

@@ -1,0 +1,100 @@
+"""An engine without tensors, whose output depends on every cache slot that it reads."""
+
+import random
+from types import SimpleNamespace
+
+import numpy as np
+
+from draftline_engine import Engine
+from draftline_engine.paged_model import PagedModel
+from draftline_engine.request import GenerationDefaults
+from draftline_engine.scheduler import Scheduler
+from draftline_engine.speculation.draft_model import DraftModel
+from draftline_engine.speculation.lookahead import Lookahead, parse_policy
+from draftline_engine.text.detokenizer import Detokenizer
+from draftline_kernels import Ranking
+
+VOCABULARY = 6
+EOS = 0
+CONTEXT = 120
+
+
+def key_of(earlier_keys, token, position):
+    return hash((*earlier_keys, token, position))
+
+
+def token_after(key, seed, position):
+    # The end of the sequence is rare.
+    number = hash((key, seed, position))
+    return EOS if number % 41 == 0 else 1 + number % (VOCABULARY - 1)
+
+
+def expected_output(prompt, seed, limit):
+    """The model's answer, with no engine and no cache."""
+    tokens, keys = list(prompt), []
+    while len(tokens) < min(len(prompt) + limit, CONTEXT) and EOS not in tokens[len(prompt) :]:
+        for position in range(len(keys), len(tokens)):
+            keys.append(key_of(keys, tokens[position], position))
+        tokens.append(token_after(keys[-1], seed, len(tokens)))
+    return tokens[len(prompt) :]
+
+
+class FakeCache:
+    def __init__(self, blocks, block_size):
+        self.block_size = block_size
+        self.slots = [0] * (blocks * block_size)
+
+    def copy_slots(self, sources, destinations):
+        for destination, key in zip(destinations, [self.slots[source] for source in sources], strict=True):
+            self.slots[destination] = key
+
+    def run(self, step):
+        keys = []
+        for request, table in enumerate(step.block_tables.tolist()):
+            offsets = range(step.lengths[request])
+            slots = [table[o // self.block_size] * self.block_size + o % self.block_size for o in offsets]
+            for row in range(step.row_starts[request], step.row_starts[request + 1]):
+                visible, mask = int(step.visible[row]), int(step.masks[row])
+                *earlier, own = slots[:visible] + [slots[visible + i] for i in range(64) if mask >> i & 1]
+                assert own == step.slots[row]
+                seen = [self.slots[slot] for slot in earlier]
+                self.slots[own] = key_of(seen, int(step.token_ids[row]), int(step.positions[row]))
+                keys.append(self.slots[own])
+        return np.array([keys[row] for row in step.output_rows], np.int64)[:, None]
+
+
+class FakeBackend:
+    """Its "logits" are a row's key. Asked for several ranks, it errs as a drafter does."""
+
+    def cache(self, layout, blocks, block_size):
+        return FakeCache(blocks, block_size)
+
+    def compile(self, forward, cache):
+        return cache.run
+
+    def sample(self, logits, draws, ranks):
+        rows = []
+        for (key,), draw in zip(logits.tolist(), draws, strict=True):
+            right = token_after(key, draw.seed, draw.position)
+            tokens = [token for token in range(VOCABULARY) if token != right]
+            tokens.insert(random.Random(key).choice([0, 0, 0, 1, 1, 2, 4]) if ranks > 1 else 0, right)
+            rows.append(tokens[:ranks])
+        return Ranking(rows, [[0.5, 0.3, 0.1][:ranks]] * len(rows))
+
+
+def fake_engine(
+    blocks=64, block_size=4, max_running=8, prompt_budget=16, speculation="ladder", draft_blocks=None
+):
+    def model(blocks):
+        shape = SimpleNamespace(forward=None, cache_layout=None, context_length=CONTEXT)
+        return PagedModel(shape, FakeBackend(), VOCABULARY, blocks, block_size)
+
+    target = model(blocks)
+    return Engine(
+        target,
+        SimpleNamespace(detokenizer=lambda: Detokenizer(lambda token, first: b"%d" % token)),
+        GenerationDefaults(eos_token_ids=frozenset([EOS])),
+        Scheduler(target.pool, max_running, prompt_budget),
+        DraftModel(model(draft_blocks or blocks), prompt_budget),
+        Lookahead(parse_policy(speculation)),
+    )

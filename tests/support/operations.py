@@ -1,0 +1,86 @@
+"""Small models that put one operation each to work, the same way on any backend."""
+
+import random
+from types import SimpleNamespace
+
+import torch
+
+from draftline_engine.batch import Span
+from draftline_engine.cache.table import BlockTable
+from draftline_engine.paged_model import PagedModel
+from draftline_engine.tree import Tree
+from draftline_kernels import CacheLayout
+
+TOKENS = 97
+NAN_TOKEN = TOKENS
+
+
+def weights(*size, seed=0):
+    """Values that bf16 and fp16 both hold exactly, so that every backend starts from the same numbers."""
+    values = torch.randn(*size, generator=torch.Generator().manual_seed(seed))
+    return (values * 32).round().clamp(-127, 127) / 32
+
+
+def paged(backend, forward, layout=None, blocks=64, block_size=16):
+    model = SimpleNamespace(
+        forward=forward, cache_layout=layout or CacheLayout(1, 1, 16, 16), context_length=4096
+    )
+    return PagedModel(model, backend, 2**30, blocks, block_size)
+
+
+def run_rows(backend, forward, tokens):
+    """A forward pass in which every row is an output."""
+    model = paged(backend, forward, blocks=len(tokens))
+    spans = []
+    for token in tokens:
+        table = BlockTable(model.pool, "")
+        table.reserve(1)
+        spans.append(Span(table, [], Tree(token)))
+    return model.forward(spans).to("cpu", copy=True)
+
+
+def attention_model(backend, heads, group, key_width, value_width, pairs=None, block_size=16, slots=1024):
+    """A token's embedding is its query, key and value. The pool starts full of NaN, its blocks shuffled."""
+    table = weights(TOKENS + 1, heads * ((group + 1) * key_width + value_width))
+    table[NAN_TOKEN] = torch.nan
+    table = backend.matrix(table)
+    angles = 3 * weights(slots, pairs or key_width // 2, seed=1)
+    rotary = backend.constant(torch.stack([angles.cos(), angles.sin()], dim=1))
+
+    def forward(ops):
+        queries = ops.rotate_and_store(ops.embed(table), 1, rotary)
+        return ops.outputs(ops.attend(queries, 1, key_width**-0.5))
+
+    layout = CacheLayout(2, heads, key_width, value_width)
+    model = paged(backend, forward, layout, slots // block_size, block_size)
+    fillers = [BlockTable(model.pool, "") for _ in range(model.pool.size)]
+    for filler in fillers:
+        filler.reserve(block_size)
+    model.forward([Span(filler, [NAN_TOKEN] * block_size) for filler in fillers])
+    random.Random(0).shuffle(fillers)
+    for filler in fillers:
+        filler.release()
+    return model
+
+
+def random_tree(generator, size, vocabulary=TOKENS):
+    tree = Tree(generator.randrange(vocabulary))
+    while len(tree) < size:
+        # Recent nodes are likelier parents, which makes the tree deep as well as wide.
+        tree.add(max(generator.randrange(len(tree)) for _ in range(2)), generator.randrange(vocabulary))
+    return tree
+
+
+def run_ragged(model, shapes, seed=0):
+    """One step for requests of the given (cached tokens, new tokens, tree nodes)."""
+    generator = random.Random(seed)
+    spans = []
+    for cached, new, nodes in shapes:
+        tokens = [generator.randrange(TOKENS) for _ in range(cached + new)]
+        table = BlockTable(model.pool, "")
+        assert table.reserve(cached + new + nodes)
+        if cached:
+            model.forward([Span(table, tokens[:cached])])
+            table.advance(tokens, cached)
+        spans.append(Span(table, tokens[cached:], random_tree(generator, nodes) if nodes else None))
+    return model.forward(spans).to("cpu", copy=True)

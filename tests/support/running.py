@@ -1,0 +1,66 @@
+"""Runs requests through an engine."""
+
+import random
+from dataclasses import dataclass, field, replace
+
+from draftline_engine import Ending, EngineSettings, Request, SamplingParams, Usage, load_engine
+
+
+@dataclass
+class Output:
+    tokens: list = field(default_factory=list)
+    ending: Ending | None = None
+    usage: Usage | None = None
+
+    @property
+    def ids(self):
+        return [token.id for token in self.tokens]
+
+    @property
+    def text(self):
+        return "".join(token.text for token in self.tokens)
+
+    @property
+    def answer(self):
+        """All that speculation, batching and caching must leave alone."""
+        return [(token.id, token.text, token.logprobs) for token in self.tokens], self.ending
+
+    def take(self, update):
+        assert self.ending is None, "an update came after the ending"
+        self.tokens += update.tokens
+        self.ending, self.usage = update.ending, update.usage
+
+
+def engine_for(model, **settings):
+    return load_engine(EngineSettings(model, **{"backend": "cpu", "kv_blocks": 512} | settings))
+
+
+def request_for(prompt, limit=24, salt="", **sampling):
+    return Request(prompt, max_output_tokens=limit, cache_salt=salt, sampling=SamplingParams(**sampling))
+
+
+def random_tokens(count, seed=0, vocabulary=300):
+    generator = random.Random(seed)
+    return [generator.randrange(3, vocabulary) for _ in range(count)]
+
+
+def run_together(engine, requests):
+    outputs = [Output() for _ in requests]
+    for index, request in enumerate(requests):
+        engine.add(index, request)
+    while engine.has_work:
+        for update in engine.step():
+            outputs[update.request_id].take(update)
+    assert engine.stats().active_blocks == 0
+    return outputs
+
+
+def run_alone(engine, request):
+    return run_together(engine, [request])[0]
+
+
+def run_plain(engine, request):
+    """Alone, with no speculation and a cold cache."""
+    output = run_alone(engine, replace(request, max_lookahead_k=0, cache_salt=f"{random.random()}"))
+    assert output.usage.drafted_tokens == output.usage.cached_prompt_tokens == 0
+    return output

@@ -1,0 +1,147 @@
+"""Real servers on loopback, started through the command line."""
+
+import json
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from urllib.request import urlopen
+
+import grpc
+import psutil
+from grpc_health.v1 import health_pb2, health_pb2_grpc
+from prometheus_client.parser import text_string_to_metric_families
+
+from draftline.v1 import inference_pb2 as pb
+from draftline.v1.inference_pb2_grpc import InferenceServiceStub
+
+DRAFTLINE = str(Path(sys.executable).with_name("draftline"))
+ANY_PORTS = ["--listen", "127.0.0.1:0", "--metrics-listen", "127.0.0.1:0"]
+
+
+def eventually(condition, seconds=120):
+    """The limit only keeps a failure from hanging."""
+    deadline = time.monotonic() + seconds
+    while not (result := condition()):
+        assert time.monotonic() < deadline, "the condition never came true"
+        time.sleep(0.01)
+    return result
+
+
+def draftline(*arguments, env=None, stdin=None):
+    return subprocess.run(
+        [DRAFTLINE, *map(str, arguments)],
+        capture_output=True,
+        text=True,
+        env=os.environ | (env or {}),
+        input=stdin,
+    )
+
+
+def context(limit=24, salt="", lookahead=None, generated=(), **fields):
+    prompt = {
+        key: fields.pop(key) for key in ("prompt", "prompt_tokens", "messages", "session_id") if key in fields
+    }
+    return pb.InferenceSessionContext(
+        **prompt,
+        max_output_tokens=limit,
+        cache_salt=salt,
+        max_lookahead_k=lookahead,
+        generated_tokens=generated,
+        sampling=pb.SamplingParams(**fields),
+    )
+
+
+def endless():
+    """A request that runs for as long as any test needs it to."""
+    return context(8000, prompt="the", ignore_eos=True, temperature=1, logprobs=20)
+
+
+def ids(chunks):
+    return [chunk.token_id for chunk in chunks if chunk.HasField("token_id")]
+
+
+def text(chunks):
+    return "".join(chunk.text for chunk in chunks)
+
+
+class Server:
+    def __init__(self, process, stdout, stderr):
+        self.process, self._stdout, self._stderr = process, stdout, stderr
+        loading = self.wait_for("loading")
+        self.address, self.metrics_address = loading["listen"], loading["metrics_listen"]
+        self.channel = grpc.insecure_channel(self.address)
+        self.stub = InferenceServiceStub(self.channel)
+        (self.engine_process,) = psutil.Process(process.pid).children()
+
+    @property
+    def errors(self):
+        return self._stderr.read_text()
+
+    @property
+    def logs(self):
+        return [json.loads(line) for line in self._stdout.read_text().split("\n")[:-1]]
+
+    def wait_for(self, event):
+        def logged():
+            has_ended = self.process.poll() is not None
+            entry = next((entry for entry in self.logs if entry["event"] == event), None)
+            assert entry or not has_ended, self.errors
+            return entry
+
+        return eventually(logged)
+
+    def start(self, context, **options):
+        return self.stub.StreamInference(pb.StreamInferenceRequest(context=context), **options)
+
+    def stream(self, context):
+        return list(self.start(context))
+
+    def health(self, service=""):
+        reply = health_pb2_grpc.HealthStub(self.channel).Check(health_pb2.HealthCheckRequest(service=service))
+        return health_pb2.HealthCheckResponse.ServingStatus.Name(reply.status)
+
+    def metrics(self):
+        """By name without the prefix, then any label's value: `kv_cache_blocks.active`."""
+        with urlopen(f"http://{self.metrics_address}/metrics") as page:
+            families = text_string_to_metric_families(page.read().decode())
+        return {
+            ".".join([sample.name.removeprefix("draftline_"), *sample.labels.values()]): sample.value
+            for family in families
+            for sample in family.samples
+        }
+
+    def wait_until_idle(self):
+        gauges = ("kv_cache_blocks.active", "requests_running", "requests_waiting")
+        eventually(lambda: not any(map(self.metrics().get, gauges)))
+
+    @contextmanager
+    def engine_paused(self):
+        self.engine_process.suspend()
+        try:
+            yield
+        finally:
+            with suppress(psutil.NoSuchProcess):
+                self.engine_process.resume()
+
+
+@contextmanager
+def serving(model, *flags, ready=True, env=None):
+    with tempfile.TemporaryDirectory() as folder:
+        stdout, stderr = Path(folder, "stdout"), Path(folder, "stderr")
+        command = [DRAFTLINE, "serve", "--model", model, *ANY_PORTS, *map(str, flags)]
+        with stdout.open("w") as out, stderr.open("w") as err:
+            process = subprocess.Popen(command, stdout=out, stderr=err, env=os.environ | (env or {}))
+        try:
+            server = Server(process, stdout, stderr)
+            if ready:
+                server.wait_for("ready")
+            with server.channel:
+                yield server
+            assert not [entry for entry in server.logs if entry["level"] == "error"]
+        finally:
+            process.kill()
+            process.wait()
