@@ -7,7 +7,7 @@ export PATH := $(PATH):$(CURDIR)/.tools/bin
 NATIVE := $(shell find kernels -name '*.cpp' -o -name '*.h')
 PIP := $(BIN)/pip install --constraint constraints.txt
 
-.PHONY: install serve test lint format proto proto-check tools clean
+.PHONY: install serve test lint format proto proto-check triton-check gpu-check tools clean
 
 install: .venv/installed
 
@@ -16,6 +16,15 @@ serve: install
 
 test: lint
 	$(BIN)/pytest $(ARGS)
+
+# Part of `test`.
+triton-check: install .venv/dev-installed
+	$(BIN)/pytest tests/triton $(ARGS)
+
+# Installs nothing, since GPU machines often have no network. It needs PyTorch with CUDA, Triton,
+# transformers, pytest and hypothesis: in .venv, or else in $(PYTHON).
+gpu-check:
+	PYTHONPATH=engine:kernels $(firstword $(wildcard $(BIN)/python) $(PYTHON)) benchmarks/gpu_check.py $(ARGS)
 
 lint: install .venv/dev-installed tools proto-check
 	$(BIN)/ruff check .

@@ -1,5 +1,12 @@
+import os
+
 import pytest
+import torch
 from hypothesis import HealthCheck, settings
+
+# Triton reads this when it is imported, which transformers may do.
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"
 
 from support import checkpoints
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
 from draftline_engine.engine import Engine
@@ -13,14 +13,13 @@ from draftline_engine.settings import EngineSettings
 from draftline_engine.speculation.draft_model import DraftModel
 from draftline_engine.speculation.drafter import Drafter, NoDrafter
 from draftline_engine.speculation.lookahead import Lookahead, parse_policy
-from draftline_kernels import Backend, BackendError, create_backend
+from draftline_kernels import Backend, BackendError, Precision, create_backend
 from draftline_kernels.host import trim_heap
 
 if TYPE_CHECKING:
     from draftline_engine.models.checkpoint import Checkpoint
 
-WORKING_BYTES = 512 * 2**20  # Activations, logits, and one weight as it is being loaded.
-CACHE_SHARE = 0.8  # Of the memory left after that, when the number of blocks is not set.
+CACHE_SHARE = 0.8  # Of the memory left beside the weights and their working space, when the number of blocks is not set.
 CATCH_UP_CHUNKS = 2  # A draft model reads this many prompt budgets in a step.
 
 
@@ -30,20 +29,27 @@ def load_engine(settings: EngineSettings | None = None) -> Engine:
 
     settings = settings or EngineSettings()
     try:
-        backend = create_backend(settings.backend, settings.threads, settings.cpu_isa)
+        backend = create_backend(settings.backend, settings.threads, settings.cpu_isa, settings.deterministic)
+        target = Checkpoint(settings.model)
+        draft = Checkpoint(name) if (name := settings.draft_model_in_use) else None
+        return assemble_engine(settings, backend, target, draft)
     except BackendError as error:
         raise LoadError(str(error)) from error
-    target = Checkpoint(settings.model)
-    draft = Checkpoint(name) if (name := settings.draft_model_in_use) else None
+
+
+def assemble_engine(
+    settings: EngineSettings, backend: Backend, target: Checkpoint, draft: Checkpoint | None
+) -> Engine:
     if draft:
         _check_pair(target, draft)
-    blocks = _count_blocks(settings, backend, [target, draft] if draft else [target])
+    backends = {c: backend.with_precision(Precision(c.is_fp16)) for c in (target, draft) if c}
+    blocks = _count_blocks(settings, backend, backends)
     prompt_budget = settings.prompt_budget or backend.default_prompt_budget
 
     def load(checkpoint: Checkpoint) -> PagedModel:
-        model = checkpoint.load(backend)
+        model = checkpoint.load(backends[checkpoint])
         trim_heap()
-        return PagedModel(model, backend, target.vocabulary_size, blocks, settings.block_size)
+        return PagedModel(model, backends[checkpoint], target.vocabulary_size, blocks, settings.block_size)
 
     paged_target = load(target)
     drafter: Drafter = DraftModel(load(draft), CATCH_UP_CHUNKS * prompt_budget) if draft else NoDrafter()
@@ -68,17 +74,18 @@ def _check_pair(target: Checkpoint, draft: Checkpoint) -> None:
         )
 
 
-def _count_blocks(settings: EngineSettings, backend: Backend, checkpoints: Sequence[Checkpoint]) -> int:
+def _count_blocks(settings: EngineSettings, backend: Backend, models: Mapping[Checkpoint, Backend]) -> int:
     """How many blocks each model's pool gets."""
     free = backend.free_memory()
-    weights = backend.weight_bytes * sum(checkpoint.shape.parameters for checkpoint in checkpoints)
-    values = sum(checkpoint.shape.cache_layout.values_per_slot for checkpoint in checkpoints)
-    block = backend.cache_value_bytes * values * settings.block_size
-    fitting = (free - weights - WORKING_BYTES) // block
+    weights = block = 0
+    for checkpoint, holder in models.items():
+        weights += int(holder.weight_bytes * checkpoint.shape.parameters)
+        block += holder.cache_value_bytes * checkpoint.shape.cache_layout.values_per_slot * settings.block_size
+    fitting = (free - weights - backend.working_bytes) // block
     if fitting < 2:
         raise LoadError(
-            f"the weights and their working space take {_gib(weights + WORKING_BYTES)}, and {_gib(free)} "
-            "is free: choose a smaller model, or give the server more memory"
+            f"the weights and their working space take {_gib(weights + backend.working_bytes)}, and {_gib(free)} "
+            f"is free on {backend.description}: choose a smaller model, or give the server more memory"
         )
     if settings.kv_blocks is None:
         return max(2, min(int(fitting * CACHE_SHARE), backend.max_default_blocks))

@@ -98,8 +98,8 @@ class Penalties:
 
 
 def logprobs_of(logits: Tensor, token: int, top: int) -> Logprobs:
-    # One row at a time, so that the batch cannot change the order of the sum.
-    logprobs = logits.log_softmax(0)
+    # A copy of one row, so that neither the batch nor the row's alignment can change the order of the sum.
+    logprobs = logits.clone().log_softmax(0)
     values, token_ids = logprobs.topk(min(top, len(logprobs)))
     return Logprobs(float(logprobs[token]), list(zip(token_ids.tolist(), values.tolist(), strict=True)))
 

@@ -3,7 +3,7 @@
 Importing this package loads neither PyTorch nor a backend: `create_backend` does.
 """
 
-from draftline_kernels.backend import Backend, BackendError, Cache, CacheLayout, Matrix, Ops, Rows
+from draftline_kernels.backend import Backend, BackendError, Cache, CacheLayout, Matrix, Ops, Precision, Rows
 from draftline_kernels.draw import Adjustment, Draw, Ranking
 from draftline_kernels.registry import BACKENDS, create_backend
 from draftline_kernels.step import MASK_BITS, Step
@@ -19,6 +19,7 @@ __all__ = [
     "Draw",
     "Matrix",
     "Ops",
+    "Precision",
     "Ranking",
     "Rows",
     "Step",

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import copy
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Protocol, TypeAlias, TypeVar
+from typing import TYPE_CHECKING, Any, Protocol, Self, TypeAlias, TypeVar
 
 from draftline_kernels.draw import Draw, Ranking
 from draftline_kernels.host import free_memory
@@ -33,10 +34,18 @@ class CacheLayout:
     heads: int
     key_width: int
     value_width: int
+    group: int = 1  # Query heads for each of the cache's.
 
     @property
     def values_per_slot(self) -> int:
         return self.layers * self.heads * (self.key_width + self.value_width)
+
+
+@dataclass(frozen=True, slots=True)
+class Precision:
+    """How one model is held."""
+
+    prefers_fp16: bool = False  # Its checkpoint is fp16. A backend that has only bf16 rounds it.
 
 
 class Cache(Protocol):
@@ -54,6 +63,10 @@ class Ops(Protocol[Rows]):
 
     def linear(self, x: Rows, weight: Matrix, bias: Tensor | None = None) -> Rows:
         """`x @ weight.T + bias`."""
+
+    def logits(self, x: Rows, weight: Matrix) -> Rows:
+        """`x @ weight.T`, not rounded below fp32."""
+        return self.linear(x, weight)
 
     def rms_norm(self, x: Rows, weight: Tensor, epsilon: float) -> Rows:
         """`x / sqrt(mean(x * x) + epsilon) * weight`."""
@@ -82,11 +95,17 @@ class Backend(ABC):
     """Holds weights and caches, runs forward passes, and samples."""
 
     name: str
-    cache_value_bytes: int
+    precision = Precision()
 
     # Defaults that suit a CPU.
     max_default_blocks = 4096
     default_prompt_budget = 192
+    working_bytes = 512 * 2**20  # Activations, logits, and one weight as it is being loaded.
+
+    def with_precision(self, precision: Precision) -> Self:
+        backend = copy.copy(self)
+        backend.precision = precision
+        return backend
 
     @property
     def description(self) -> str:
@@ -99,8 +118,13 @@ class Backend(ABC):
 
     @property
     @abstractmethod
-    def weight_bytes(self) -> int:
+    def weight_bytes(self) -> float:
         """Bytes that one weight takes once loaded."""
+
+    @property
+    @abstractmethod
+    def cache_value_bytes(self) -> int:
+        """Bytes that one element of a key or a value takes."""
 
     @abstractmethod
     def matrix(self, weight: Tensor) -> Matrix:

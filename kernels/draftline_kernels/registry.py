@@ -3,10 +3,10 @@
 from draftline_kernels.backend import Backend, BackendError
 from draftline_kernels.host import usable_cores
 
-BACKENDS = ("auto", "cpu", "reference")
+BACKENDS = ("auto", "triton", "cpu", "reference")
 
 
-def create_backend(name: str = "auto", threads: int | None = None, isa: str = "auto") -> Backend:
+def create_backend(name: str = "auto", threads: int | None = None, isa: str = "auto", deterministic: bool = False) -> Backend:
     """The named backend. `threads` also sizes PyTorch's pool, which is the same pool."""
     import torch
 
@@ -19,6 +19,20 @@ def create_backend(name: str = "auto", threads: int | None = None, isa: str = "a
         from draftline_kernels.reference.backend import ReferenceBackend
 
         return ReferenceBackend()
+    if name == "triton" or (name == "auto" and torch.cuda.is_available()):
+        return _triton_backend(deterministic)
+    return _cpu_backend(threads, isa)
+
+
+def _triton_backend(deterministic: bool) -> Backend:
+    try:
+        from draftline_kernels.triton.backend import TritonBackend, find_device
+    except ImportError as error:
+        raise BackendError(f"Triton did not load ({error}): install it, or pass --backend cpu") from error
+    return TritonBackend(find_device(), deterministic)
+
+
+def _cpu_backend(threads: int, isa: str) -> Backend:
     try:
         from draftline_kernels.cpu.backend import CpuBackend
     except ImportError as error:

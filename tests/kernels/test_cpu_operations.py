@@ -1,6 +1,5 @@
 """Each operation of the cpu backend against the reference, at sizes that fit no vector or tile."""
 
-import random
 from dataclasses import replace
 
 import numpy as np
@@ -13,41 +12,11 @@ from draftline_engine.cache.table import BlockTable
 from draftline_engine.tree import Tree
 from draftline_kernels import BackendError, CacheLayout, create_backend
 from support.backends import INSTRUCTION_SETS, every_isa
-from support.operations import TOKENS, attention_model, random_tree, run_ragged, run_rows, weights
-
-RAGGED = [(0, 0, 1), (15, 0, 1), (16, 0, 1), (17, 0, 8), (0, 40, 1), (31, 20, 0), (300, 3, 64), (5, 70, 5)]
+from support.operations import RAGGED, TOKENS, assert_nodes_equal_prompt_tokens, attention_model, linear, run_ragged, run_rows, small_operations, tokens, weights
 
 
 def cpu(isa, threads=2):
     return create_backend("cpu", threads, isa)
-
-
-def linear(backend, inputs, outputs, has_bias=True):
-    table, matrix = (
-        backend.matrix(weights(TOKENS, inputs)),
-        backend.matrix(weights(outputs, inputs, seed=1) / 3),
-    )
-    bias = backend.constant(weights(outputs, seed=2)) if has_bias else None
-    return lambda ops: ops.linear(ops.outputs(ops.embed(table)), matrix, bias)
-
-
-def small_operations(backend, width):
-    table, other = (
-        backend.matrix(weights(TOKENS, 2 * width) * 8),
-        backend.matrix(weights(TOKENS, width, seed=1)),
-    )
-    scale = backend.constant(weights(width, seed=2))
-
-    def forward(ops):
-        residual = ops.embed(other)
-        x = ops.add_rms_norm(ops.gated_silu(ops.embed(table)), residual, scale, 1e-5)
-        return ops.outputs(ops.add_rms_norm(ops.rms_norm(x, scale, 0.5), residual, scale, 1e-5))
-
-    return forward
-
-
-def tokens(count):
-    return [index % TOKENS for index in range(count)]
 
 
 @every_isa
@@ -95,19 +64,7 @@ def test_attention_over_a_pool_of_nan(isa, shape):
 @pytest.mark.parametrize("prefix", [0, 11, 16, 250])
 def test_a_node_gets_the_bits_of_the_same_token_in_a_prompt(isa, prefix):
     model = attention_model(cpu(isa), heads=2, group=3, key_width=64, value_width=64)
-    tree = random_tree(random.Random(prefix), 64)
-
-    def run(committed, tree):
-        table = BlockTable(model.pool, "")
-        table.reserve(len(committed) + len(tree))
-        result = model.forward([Span(table, committed, tree)]).clone()
-        table.release()
-        return result
-
-    in_the_tree = run(tokens(prefix), tree)
-    for node in range(len(tree)):
-        *before, last = [*tokens(prefix), tree.tokens[0], *tree.tokens_to(node)]
-        assert torch.equal(run(before, Tree(last))[0], in_the_tree[node])
+    assert_nodes_equal_prompt_tokens(model, prefix, 64)
 
 
 def test_avx2_and_avx512_agree_to_the_bit():

@@ -11,8 +11,12 @@ from draftline_engine.paged_model import PagedModel
 from draftline_engine.tree import Tree
 from draftline_kernels import CacheLayout
 
+CONTEXT = 4096
 TOKENS = 97
 NAN_TOKEN = TOKENS
+
+# Requests as (cached tokens, new tokens, tree nodes), with lengths around the edges of blocks and tiles.
+RAGGED = [(0, 0, 1), (15, 0, 1), (16, 0, 1), (17, 0, 8), (0, 40, 1), (31, 20, 0), (300, 3, 64), (5, 70, 5)]
 
 
 def weights(*size, seed=0):
@@ -23,9 +27,37 @@ def weights(*size, seed=0):
 
 def paged(backend, forward, layout=None, blocks=64, block_size=16):
     model = SimpleNamespace(
-        forward=forward, cache_layout=layout or CacheLayout(1, 1, 16, 16), context_length=4096
+        forward=forward, cache_layout=layout or CacheLayout(1, 1, 16, 16), context_length=CONTEXT
     )
     return PagedModel(model, backend, 2**30, blocks, block_size)
+
+
+def linear(backend, inputs, outputs, has_bias=True):
+    table, matrix = (
+        backend.matrix(weights(TOKENS, inputs)),
+        backend.matrix(weights(outputs, inputs, seed=1) / 3),
+    )
+    bias = backend.constant(weights(outputs, seed=2)) if has_bias else None
+    return lambda ops: ops.linear(ops.outputs(ops.embed(table)), matrix, bias)
+
+
+def small_operations(backend, width, gain=8):
+    table, other = (
+        backend.matrix(weights(TOKENS, 2 * width) * gain),
+        backend.matrix(weights(TOKENS, width, seed=1)),
+    )
+    scale = backend.constant(weights(width, seed=2))
+
+    def forward(ops):
+        residual = ops.embed(other)
+        x = ops.add_rms_norm(ops.gated_silu(ops.embed(table)), residual, scale, 1e-5)
+        return ops.outputs(ops.add_rms_norm(ops.rms_norm(x, scale, 0.5), residual, scale, 1e-5))
+
+    return forward
+
+
+def tokens(count):
+    return [index % TOKENS for index in range(count)]
 
 
 def run_rows(backend, forward, tokens):
@@ -39,28 +71,35 @@ def run_rows(backend, forward, tokens):
     return model.forward(spans).to("cpu", copy=True)
 
 
-def attention_model(backend, heads, group, key_width, value_width, pairs=None, block_size=16, slots=1024):
+def attention_model(backend, heads, group, key_width, value_width, pairs=None, block_size=16, slots=1024, dirty=True):
     """A token's embedding is its query, key and value. The pool starts full of NaN, its blocks shuffled."""
     table = weights(TOKENS + 1, heads * ((group + 1) * key_width + value_width))
     table[NAN_TOKEN] = torch.nan
     table = backend.matrix(table)
-    angles = 3 * weights(slots, pairs or key_width // 2, seed=1)
+    angles = 3 * weights(min(slots, CONTEXT), pairs or key_width // 2, seed=1)
     rotary = backend.constant(torch.stack([angles.cos(), angles.sin()], dim=1))
 
     def forward(ops):
         queries = ops.rotate_and_store(ops.embed(table), 1, rotary)
         return ops.outputs(ops.attend(queries, 1, key_width**-0.5))
 
-    layout = CacheLayout(2, heads, key_width, value_width)
+    layout = CacheLayout(2, heads, key_width, value_width, group)
     model = paged(backend, forward, layout, slots // block_size, block_size)
+    if dirty:
+        dirty_pool(model)
+    return model
+
+
+def dirty_pool(model):
+    block_size = model.pool.block_size
     fillers = [BlockTable(model.pool, "") for _ in range(model.pool.size)]
     for filler in fillers:
         filler.reserve(block_size)
-    model.forward([Span(filler, [NAN_TOKEN] * block_size) for filler in fillers])
+    model.forward([Span(fillers[0], [NAN_TOKEN] * block_size)])
+    model.pool.copy_slots((slot % block_size, slot) for slot in range(model.pool.size * block_size))
     random.Random(0).shuffle(fillers)
     for filler in fillers:
         filler.release()
-    return model
 
 
 def random_tree(generator, size, vocabulary=TOKENS):
@@ -84,3 +123,19 @@ def run_ragged(model, shapes, seed=0):
             table.advance(tokens, cached)
         spans.append(Span(table, tokens[cached:], random_tree(generator, nodes) if nodes else None))
     return model.forward(spans).to("cpu", copy=True)
+
+
+def assert_nodes_equal_prompt_tokens(model, prefix, size, every=1):
+    tree = random_tree(random.Random(prefix), size)
+
+    def run(committed, tree):
+        table = BlockTable(model.pool, "")
+        table.reserve(len(committed) + len(tree))
+        result = model.forward([Span(table, committed, tree)]).clone()
+        table.release()
+        return result
+
+    in_the_tree = run(tokens(prefix), tree)
+    for node in range(size - 1, -1, -every):
+        *before, last = [*tokens(prefix), tree.tokens[0], *tree.tokens_to(node)]
+        assert torch.equal(run(before, Tree(last))[0], in_the_tree[node])

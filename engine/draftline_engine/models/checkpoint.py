@@ -35,6 +35,7 @@ class Checkpoint:
         self._folder = hub.fetch(name, hub.DESCRIPTION)
         self._config = _read_json(self._folder / "config.json")
         self.shape = self._read_shape()
+        self.is_fp16 = (self._config.get("dtype") or self._config.get("torch_dtype")) == "float16"
         self.tokenizer = Tokenizer.load(self._folder)
         self.vocabulary_size = min(self.shape.embedding_rows, max(self.tokenizer.vocabulary.values()) + 1)
         self.generation_defaults = self._read_generation_defaults()

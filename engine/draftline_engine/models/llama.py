@@ -14,14 +14,15 @@ class LlamaShape(Shape):
     def __init__(self, config: PreTrainedConfig) -> None:
         if config.hidden_act != "silu":
             raise Unsupported(f"the activation {config.hidden_act!r}")
-        if config.num_attention_heads % config.num_key_value_heads:
+        group, ungrouped = divmod(config.num_attention_heads, config.num_key_value_heads)
+        if ungrouped:
             raise Unsupported("a num_key_value_heads that does not divide num_attention_heads")
         self.config = config
         self.rotary = Rotary(config, config.head_dim)
         self.context_length = config.max_position_embeddings
         self.embedding_rows = config.vocab_size
         self.cache_layout = CacheLayout(
-            config.num_hidden_layers, config.num_key_value_heads, config.head_dim, config.head_dim
+            config.num_hidden_layers, config.num_key_value_heads, config.head_dim, config.head_dim, group
         )
 
     def tensors(self) -> dict[str, tuple[int, ...]]:
@@ -116,4 +117,4 @@ class Llama:
             x = ops.add_rms_norm(layer.output(ops, x), residual, layer.mlp_norm, self.epsilon)
             x = layer.down(ops, ops.gated_silu(layer.gate_up(ops, x)))
             x = ops.add_rms_norm(x, residual, next_norm, self.epsilon)
-        return ops.linear(x, self.head)
+        return ops.logits(x, self.head)

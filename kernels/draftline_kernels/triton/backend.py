@@ -1,0 +1,133 @@
+"""The `triton` backend: 16-bit weights, activations and cache, with fp32 sums."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+
+import torch
+import triton
+from torch import Tensor
+
+from draftline_kernels.backend import Backend, BackendError, CacheLayout, Ops
+from draftline_kernels.draw import Draw, Ranking
+from draftline_kernels.step import Step
+from draftline_kernels.triton import sampling
+from draftline_kernels.triton.cache import TritonCache
+from draftline_kernels.triton.runner import Runner
+
+OLDEST_GPU = (8, 0)
+PROGRAMS_PER_MULTIPROCESSOR = 4
+GRAPH_ROWS = (1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 192, 256, 384, 512)
+
+# The interpreter runs programs one by one, so padding and splits are kept just large enough to be tested.
+INTERPRETED_GRAPH_ROWS = (1, 4, 16)
+INTERPRETED_PROGRAMS = 8
+
+
+def find_device() -> torch.device:
+    if triton.knobs.runtime.interpret:
+        return torch.device("cpu")
+    if not torch.cuda.is_available():
+        if torch.version.cuda is None:
+            raise BackendError(
+                "the triton backend needs an NVIDIA GPU, and this PyTorch is built without CUDA: "
+                "install a CUDA build of it, or pass --backend cpu"
+            )
+        raise BackendError(
+            "the triton backend needs an NVIDIA GPU, and PyTorch sees none: "
+            "check nvidia-smi and CUDA_VISIBLE_DEVICES, or pass --backend cpu"
+        )
+    if torch.cuda.get_device_capability() < OLDEST_GPU:
+        raise BackendError(
+            f"the triton backend needs compute capability 8.0, which {torch.cuda.get_device_name()} "
+            "lacks: pass --backend cpu"
+        )
+    return torch.device("cuda", torch.cuda.current_device())
+
+
+class TritonBackend(Backend):
+    name = "triton"
+    max_default_blocks = 2**20
+    default_prompt_budget = 2048
+    working_bytes = 3 * 2**30
+
+    def __init__(self, device: torch.device, deterministic: bool) -> None:
+        self.device = device
+        self.deterministic = deterministic
+        self.is_interpreted = device.type == "cpu"
+        self.graph_rows: Sequence[int] = INTERPRETED_GRAPH_ROWS if self.is_interpreted else GRAPH_ROWS
+        if self.is_interpreted:
+            self.max_default_blocks, self.working_bytes = Backend.max_default_blocks, Backend.working_bytes
+
+    @property
+    def dtype(self) -> torch.dtype:
+        if self.precision.prefers_fp16:
+            return torch.float16
+        # The interpreter's bf16 products are wrong.
+        return torch.float32 if self.is_interpreted else torch.bfloat16
+
+    @property
+    def description(self) -> str:
+        device = torch.cuda.get_device_name(self.device) if self.device.type == "cuda" else "interpreted"
+        mode = "deterministic" if self.deterministic else "not deterministic"
+        return f"triton ({device}, {str(self.dtype).removeprefix('torch.')}, {mode})"
+
+    @property
+    def weight_bytes(self) -> float:
+        return self.dtype.itemsize
+
+    @property
+    def cache_value_bytes(self) -> int:
+        return self.dtype.itemsize
+
+    def free_memory(self) -> int:
+        if self.device.type != "cuda":
+            return super().free_memory()
+        torch.cuda.empty_cache()
+        return torch.cuda.mem_get_info(self.device)[0]
+
+    def matrix(self, weight: Tensor) -> Tensor:
+        with _while_loading():
+            return weight.to(self.device, self.dtype, copy=True).contiguous()
+
+    def constant(self, values: Tensor) -> Tensor:
+        with _while_loading():
+            return values.to(self.device, torch.float32, copy=True).contiguous()
+
+    def cache(self, layout: CacheLayout, blocks: int, block_size: int) -> TritonCache:
+        with _while_loading():
+            cache = TritonCache(layout, blocks, block_size, self.dtype, self.device)
+            cache.copy_slots([0], [0])  # Compiles it.
+        return cache
+
+    def compile(
+        self, forward: Callable[[Ops[Tensor]], Tensor], cache: TritonCache
+    ) -> Callable[[Step], Tensor]:
+        programs = INTERPRETED_PROGRAMS
+        if self.device.type == "cuda":
+            multiprocessors = torch.cuda.get_device_properties(self.device).multi_processor_count
+            programs = PROGRAMS_PER_MULTIPROCESSOR * multiprocessors
+        with _while_loading():
+            sampling.rank_on_device(torch.zeros(1, 1, device=self.device), [Draw()], 1)  # Compiles it.
+            return Runner(forward, cache, self.graph_rows, programs, self.deterministic)
+
+    def sample(self, logits: Tensor, draws: Sequence[Draw], ranks: int) -> Ranking:
+        return sampling.sample(logits, draws, ranks)
+
+
+@contextmanager
+def _while_loading() -> Iterator[None]:
+    try:
+        yield
+    except torch.OutOfMemoryError as error:
+        raise BackendError(
+            "the GPU ran out of memory while loading: lower --kv-blocks, choose a smaller model, "
+            "or stop whatever else uses the GPU"
+        ) from error
+    except triton.runtime.OutOfResources as error:
+        raise BackendError(
+            f"a kernel needs more {error.name} than this GPU has, for heads of this size: pass --backend cpu"
+        ) from error
+    except RuntimeError as error:
+        if "C compiler" not in str(error):
+            raise
+        raise BackendError("Triton needs a C compiler at run time: install gcc, or set CC") from error

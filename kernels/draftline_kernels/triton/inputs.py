@@ -1,0 +1,135 @@
+"""A step as the kernels read it: padded, cut into attention tiles, and in one buffer on the device."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from draftline_kernels.step import Step
+
+NO_SLOT = -1
+MOST_SPLITS = 16
+DETERMINISTIC_SPLITS = 8
+ALIGNMENT = 4  # Words. Triton compiles a kernel again for a pointer that is not a multiple of 16 bytes.
+
+
+@dataclass(frozen=True, slots=True)
+class Tiling:
+    """How attention is shared out. A tile is some of a request's queries, for one cache head.
+
+    A query is a row and one head of the group. Each tile's context is dealt to `splits` programs.
+    """
+
+    group: int
+    queries: int  # In a tile.
+    wanted_programs: int  # For one cache head, to fill the device.
+    deterministic: bool
+
+    def splits(self, tiles: int) -> int:
+        if self.deterministic:
+            return DETERMINISTIC_SPLITS
+        return max(1, min(MOST_SPLITS, self.wanted_programs // max(1, tiles)))
+
+    def tile_counts(self, step: Step) -> NDArray[np.int32]:
+        return -(-np.diff(step.row_starts) * self.group // self.queries)
+
+
+@dataclass(frozen=True, slots=True)
+class Room:
+    """The sizes that launches are made with. A step may be smaller."""
+
+    rows: int
+    outputs: int
+    tiles: int
+    programs: int
+    splits: int
+
+    @classmethod
+    def for_step(cls, step: Step, tiling: Tiling) -> "Room":
+        tiles = int(tiling.tile_counts(step).sum())
+        splits = tiling.splits(tiles)
+        return cls(len(step.token_ids), len(step.output_rows), tiles, tiles * splits, splits)
+
+    @classmethod
+    def for_any_step(cls, rows: int, tiling: Tiling) -> "Room":
+        """Enough for that many rows, however they divide among requests."""
+        tiles = rows * -(-tiling.group // tiling.queries)
+        programs = max(count * tiling.splits(count) for count in range(1, tiles + 1))
+        return cls(rows, rows, tiles, programs, tiling.splits(1))
+
+    def fields(self) -> tuple[dict[str, slice], int]:
+        """Where each array lies in the buffer, and where the block tables start."""
+        sizes = {"counts": 2, "masks": 2 * self.rows, "output_rows": self.outputs, "tiles": 3 * self.tiles}
+        sizes |= dict.fromkeys(("token_ids", "positions", "slots", "visible", "ends"), self.rows)
+        fields, start = {}, 0
+        for name, size in sizes.items():
+            fields[name] = slice(start, start + size)
+            start += size + -size % ALIGNMENT
+        return fields, start
+
+
+class Inputs:
+    """Views of a buffer that stays where it is, so that a graph which reads them can be replayed.
+
+    A padding row holds token 0, writes no slot and is in no tile.
+    """
+
+    def __init__(self, buffer: Tensor, room: Room, tiling: Tiling) -> None:
+        self.room = room
+        self.tiling = tiling
+        self._buffer = buffer
+        self._fields, self._tables_start = room.fields()
+        views = {name: buffer[place] for name, place in self._fields.items()}
+        self.counts = views["counts"]  # Of tiles, and of splits.
+        self.token_ids = views["token_ids"]
+        self.positions = views["positions"]
+        self.slots = views["slots"]
+        self.visible = views["visible"]
+        self.masks = views["masks"].view(torch.int64)
+        self.ends = views["ends"]  # How far along its context a row's attention runs.
+        self.output_rows = views["output_rows"]
+        self.tiles = views["tiles"]  # For each: its first query, the end of its request's, and its table.
+        self.block_tables = buffer[self._tables_start :]
+
+    def load(self, step: Step | None) -> None:
+        """Copy a step in, with one transfer. With `None`, every row is padding."""
+        words = np.zeros(self._tables_start + (step.block_tables.size if step else 0), np.int32)
+        words[self._fields["slots"]] = NO_SLOT
+        if step:
+            for name, values in self._arrays(step).items():
+                words[self._fields[name]][: len(values)] = values
+            words[self._tables_start :] = step.block_tables.ravel()
+        # From pageable memory, so the driver has taken its copy by the time that this returns.
+        self._buffer[: len(words)].copy_(torch.from_numpy(words), non_blocking=True)
+
+    def _arrays(self, step: Step) -> dict[str, NDArray[np.integer]]:
+        # The nodes that follow the prefix without a gap join it, which leaves a chain with no mask.
+        joined = np.bitwise_count(step.masks & ~(step.masks + 1))
+        visible, masks = step.visible + joined, step.masks >> joined
+        if self.tiling.deterministic:
+            ends = visible + np.bitwise_count(masks)
+        else:
+            ends = np.where(masks, np.repeat(step.lengths, np.diff(step.row_starts)), visible)
+        tiles = self._tiles(step)
+        return {
+            "counts": np.array([len(tiles), self.tiling.splits(len(tiles))]),
+            "token_ids": step.token_ids,
+            "positions": step.positions,
+            "slots": step.slots,
+            "visible": visible,
+            "masks": masks.view(np.int32),
+            "ends": ends,
+            "output_rows": step.output_rows,
+            "tiles": tiles.ravel(),
+        }
+
+    def _tiles(self, step: Step) -> NDArray[np.integer]:
+        counts = self.tiling.tile_counts(step)
+        requests = np.repeat(np.arange(len(counts)), counts)
+        # A prompt's last tile has the most to read, so it starts first.
+        indices = np.cumsum(counts)[requests] - 1 - np.arange(len(requests))
+        starts = step.row_starts * self.tiling.group
+        firsts = starts[requests] + indices * self.tiling.queries
+        return np.stack([firsts, starts[requests + 1], requests * step.block_tables.shape[1]], axis=1)

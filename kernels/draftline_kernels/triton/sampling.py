@@ -1,0 +1,229 @@
+"""Keyed Gumbel sampling on the device, with no sort. Only the ranked tokens come back, in one copy."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from draftline_kernels import draw as rules
+from draftline_kernels.backend import BackendError
+from draftline_kernels.draw import Draw, Ranking
+
+CHUNK = 2048
+MOST_CHUNKS = 256
+SCAN = 8192
+
+NO_TOKEN = tl.constexpr(rules.NO_TOKEN)
+INFINITY = tl.constexpr(math.inf)
+LOWEST_FINITE = tl.constexpr(float(np.finfo(np.float32).min))
+
+
+def sample(logits: Tensor, draws: Sequence[Draw], ranks: int) -> Ranking:
+    if not draws:
+        return Ranking([], [])
+    token_ids, confidences = rank_on_device(logits, draws, ranks).cpu()
+    return Ranking(token_ids.tolist(), confidences.view(torch.float32).tolist())
+
+
+def rank_on_device(logits: Tensor, draws: Sequence[Draw], ranks: int) -> Tensor:
+    """[2, rows, ranks]: token ids, then the bits of their confidences."""
+    rows, vocabulary = logits.shape
+    chunks = triton.cdiv(vocabulary, CHUNK)
+    if chunks > MOST_CHUNKS:
+        raise BackendError(f"the vocabulary has over {CHUNK * MOST_CHUNKS} tokens: pass --backend cpu")
+    logits = _adjusted(logits, draws)
+    keys = _upload(np.array([(d.seed, d.position, d.top_k) for d in draws], np.int64), logits)
+    filters = _upload(np.array([(d.temperature, d.top_p, _log(d.min_p)) for d in draws], np.float64), logits)
+
+    edges = logits.new_empty(rows, 2, dtype=torch.float64)
+    _find_edges[(rows,)](logits, keys, filters, edges, logits.stride(0), vocabulary, SCAN=SCAN, num_warps=16)
+    scores = logits.new_empty(rows, chunks, ranks + 1, dtype=torch.float64)
+    tokens = logits.new_empty(rows, chunks, ranks + 1, dtype=torch.int32)
+    _rank_chunk[rows, chunks](
+        logits, keys, filters, edges, scores, tokens, logits.stride(0), vocabulary, ranks, CHUNK=CHUNK, num_warps=8
+    )
+    ranking = logits.new_empty(2, rows, ranks, dtype=torch.int32)
+    _merge_chunks[(rows,)](scores, tokens, ranking, chunks, ranks, MOST_CHUNKS=MOST_CHUNKS)
+    return ranking
+
+
+def _adjusted(logits: Tensor, draws: Sequence[Draw]) -> Tensor:
+    """A copy with penalties and biases, if there are any: log probabilities are read from the original."""
+    adjustments = {row: draw.adjustment for row, draw in enumerate(draws) if draw.adjustment}
+    if not adjustments:
+        return logits
+    parts = zip(*adjustments.values(), strict=True)
+    token_ids, penalties, offsets = (_upload(np.concatenate(arrays), logits) for arrays in parts)
+    rows = np.repeat(list(adjustments), [len(adjustment.token_ids) for adjustment in adjustments.values()])
+    places = (_upload(rows, logits), token_ids.long())
+    chosen = logits[places]
+    return logits.index_put(places, torch.where(chosen > 0, chosen / penalties, chosen * penalties) + offsets)
+
+
+def _upload(array: np.ndarray, beside: Tensor) -> Tensor:
+    return torch.from_numpy(array).to(beside.device, non_blocking=True)
+
+
+def _log(value: float) -> float:
+    return math.log(value) if value > 0 else -math.inf
+
+
+@triton.jit(do_not_specialize=["stride", "vocabulary"])
+def _find_edges(
+    logits_ptr: tl.tensor,
+    keys_ptr: tl.tensor,
+    filters_ptr: tl.tensor,
+    edges_ptr: tl.tensor,
+    stride: tl.tensor,
+    vocabulary: tl.tensor,
+    SCAN: tl.constexpr,
+) -> None:
+    """A row's highest logit, and the lowest that passes the filters. Nothing passes in a broken row."""
+    row = tl.program_id(0).to(tl.int64)
+    logits_ptr += row * stride
+    highs, lows = tl.full([SCAN], -INFINITY, tl.float32), tl.full([SCAN], INFINITY, tl.float32)
+    for start in range(0, vocabulary, SCAN):
+        tokens = start + tl.arange(0, SCAN)
+        logits = tl.load(logits_ptr + tokens, tokens < vocabulary, -INFINITY)
+        highs = tl.maximum(highs, tl.where(logits == logits, logits, INFINITY))
+        lows = tl.minimum(lows, tl.where(logits > -INFINITY, logits, INFINITY))
+    highest, lowest = tl.max(highs), tl.min(lows)
+    temperature = tl.load(filters_ptr + 3 * row)
+    top_k, top_p = tl.load(keys_ptr + 3 * row + 2), tl.load(filters_ptr + 3 * row + 1)
+
+    edge = lowest.to(tl.float64)
+    if tl.abs(highest) == INFINITY:
+        highest, edge = tl.zeros_like(highest), tl.full([], float("nan"), tl.float64)
+    elif temperature > 0:
+        if (top_k > 0) & (top_k < vocabulary):
+            # With a scale of 0 every token weighs 1.
+            lowest = _search(logits_ptr, vocabulary, lowest, highest, 0.0, top_k.to(tl.float32), SCAN)
+        if top_p < 1:
+            scale = tl.minimum(1 / temperature, -LOWEST_FINITE).to(tl.float32)
+            total, _, _ = _weigh(logits_ptr, vocabulary, lowest, highest, scale, SCAN)
+            lowest = _search(logits_ptr, vocabulary, lowest, highest, scale, (top_p * total).to(tl.float32), SCAN)
+        least_likely = highest.to(tl.float64) + temperature * tl.load(filters_ptr + 3 * row + 2)
+        edge = tl.maximum(lowest.to(tl.float64), least_likely)
+    tl.store(edges_ptr + 2 * row, highest.to(tl.float64))
+    tl.store(edges_ptr + 2 * row + 1, edge)
+
+
+@triton.jit
+def _search(
+    logits_ptr: tl.tensor,
+    vocabulary: tl.tensor,
+    lowest: tl.tensor,
+    highest: tl.tensor,
+    scale: tl.tensor,
+    wanted: tl.tensor,
+    SCAN: tl.constexpr,
+) -> tl.tensor:
+    """The highest logit from which the tokens weigh enough. Each bound moves to a logit that is there."""
+    low, high = lowest, highest
+    while low < high:
+        middle = low * 0.5 + high * 0.5
+        middle = tl.where((low < middle) & (middle < high), middle, high)
+        weight, above, below = _weigh(logits_ptr, vocabulary, middle, highest, scale, SCAN)
+        low, high = tl.where(weight >= wanted, above, low), tl.where(weight >= wanted, high, below)
+    return low
+
+
+@triton.jit
+def _weigh(
+    logits_ptr: tl.tensor,
+    vocabulary: tl.tensor,
+    edge: tl.tensor,
+    highest: tl.tensor,
+    scale: tl.tensor,
+    SCAN: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """The weight of the tokens from the edge up, and the nearest logits on its two sides."""
+    weights = tl.zeros([SCAN], tl.float32)
+    above, below = tl.full([SCAN], INFINITY, tl.float32), tl.full([SCAN], -INFINITY, tl.float32)
+    for start in range(0, vocabulary, SCAN):
+        tokens = start + tl.arange(0, SCAN)
+        logits = tl.load(logits_ptr + tokens, tokens < vocabulary, -INFINITY)
+        is_kept = logits >= edge
+        weights += tl.where(is_kept, tl.exp(tl.maximum(logits - highest, LOWEST_FINITE) * scale), 0.0)
+        above = tl.minimum(above, tl.where(is_kept, logits, INFINITY))
+        below = tl.maximum(below, tl.where(is_kept, -INFINITY, logits))
+    return tl.sum(weights), tl.min(above), tl.max(below)
+
+
+@triton.jit(do_not_specialize=["stride", "vocabulary", "ranks"])
+def _rank_chunk(
+    logits_ptr: tl.tensor,
+    keys_ptr: tl.tensor,
+    filters_ptr: tl.tensor,
+    edges_ptr: tl.tensor,
+    scores_ptr: tl.tensor,
+    tokens_ptr: tl.tensor,
+    stride: tl.tensor,
+    vocabulary: tl.tensor,
+    ranks: tl.tensor,
+    CHUNK: tl.constexpr,
+) -> None:
+    """A chunk's best scores and their tokens, then the sum of `exp(score - best)`."""
+    row, chunk = tl.program_id(0).to(tl.int64), tl.program_id(1)
+    tokens = chunk * CHUNK + tl.arange(0, CHUNK)
+    logits = tl.load(logits_ptr + row * stride + tokens, tokens < vocabulary, -INFINITY).to(tl.float64)
+    # Scores count from the highest logit, so that the least temperature still breaks a tie.
+    scores = logits - tl.load(edges_ptr + 2 * row)
+    temperature = tl.load(filters_ptr + 3 * row)
+    if temperature > 0:
+        seed, position = tl.load(keys_ptr + 3 * row), tl.load(keys_ptr + 3 * row + 1)
+        scores += temperature * _gumbel(seed, position, tokens)
+    scores = tl.where(logits >= tl.load(edges_ptr + 2 * row + 1), scores, -INFINITY)
+
+    place = (row * tl.num_programs(1) + chunk) * (ranks + 1)
+    tl.store(scores_ptr + place + ranks, tl.sum(_relative_weights(scores, tl.max(scores))))
+    for rank in range(ranks):
+        best = tl.max(scores)
+        token = tl.min(tl.where(scores == best, tokens, vocabulary))
+        tl.store(scores_ptr + place + rank, best)
+        tl.store(tokens_ptr + place + rank, token)
+        scores = tl.where(tokens == token, -INFINITY, scores)
+
+
+@triton.jit
+def _gumbel(seed: tl.tensor, position: tl.tensor, tokens: tl.tensor) -> tl.tensor:
+    zeros = tl.zeros_like(tokens)
+    w0, w1, w2, w3 = tl.philox(seed, tokens // 4, zeros + position.to(tl.int32), zeros, zeros)
+    bits = tl.where(tokens & 2 == 0, tl.where(tokens & 1 == 0, w0, w1), tl.where(tokens & 1 == 0, w2, w3))
+    return -tl.log(-tl.log((bits.to(tl.float64) + 0.5) / 4294967296.0))
+
+
+@triton.jit
+def _relative_weights(scores: tl.tensor, best: tl.tensor) -> tl.tensor:
+    return tl.exp((scores - tl.where(best > -INFINITY, best, 0.0)).to(tl.float32))
+
+
+@triton.jit(do_not_specialize=["chunks", "ranks"])
+def _merge_chunks(
+    scores_ptr: tl.tensor,
+    tokens_ptr: tl.tensor,
+    ranking_ptr: tl.tensor,
+    chunks: tl.tensor,
+    ranks: tl.tensor,
+    MOST_CHUNKS: tl.constexpr,
+) -> None:
+    row, chunk_ids = tl.program_id(0).to(tl.int64), tl.arange(0, MOST_CHUNKS)
+    is_real = chunk_ids < chunks
+    heads = (row * chunks + chunk_ids) * (ranks + 1)  # Each chunk's best score that is not yet taken.
+    scores = tl.load(scores_ptr + heads, is_real, -INFINITY)
+    top = tl.max(scores)
+    totals = tl.load(scores_ptr + heads + ranks, is_real, 0.0).to(tl.float32)
+    total = tl.maximum(tl.sum(totals * _relative_weights(scores, top)), 1.0)
+    for rank in range(ranks):
+        scores = tl.load(scores_ptr + heads, is_real, -INFINITY)
+        best = tl.max(scores)
+        is_best = chunk_ids == tl.min(tl.where(scores == best, chunk_ids, MOST_CHUNKS))
+        token = tl.sum(tl.load(tokens_ptr + heads, is_best, 0))
+        confidence = (_relative_weights(best, top) / total).to(tl.int32, bitcast=True)
+        tl.store(ranking_ptr + row * ranks + rank, tl.where(best > -INFINITY, token, NO_TOKEN))
+        tl.store(ranking_ptr + (tl.num_programs(0) + row) * ranks + rank, confidence)
+        heads += is_best.to(tl.int64)

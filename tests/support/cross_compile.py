@@ -1,0 +1,97 @@
+"""Loads real shapes for a GPU that is not there, and prints what Triton compiled, as JSON.
+
+Tensors are on the meta device and launches stop after compiling, so the kernels get exactly the
+arguments and options that they would get in a server.
+"""
+
+import json
+import re
+import subprocess
+import sys
+import tempfile
+from types import SimpleNamespace
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+
+from draftline_engine import EngineSettings
+from draftline_engine.loading import assemble_engine
+from draftline_kernels import Draw
+from draftline_kernels.triton.backend import GRAPH_ROWS, TritonBackend
+from draftline_kernels.triton.sampling import rank_on_device
+from gpu.models import LLAMA_1B, LLAMA_8B, RandomCheckpoint, llama
+from gpu.spans import span_after
+
+# Each config, and whether it is in fp16.
+MODELS = {
+    "Llama-3.1-8B": (LLAMA_8B, False),
+    "Llama-3.2-1B": (LLAMA_1B, True),
+    "heads of 80, in threes": (llama(1, 1920, 5120, 24, 8, 50_257, attention_bias=True), False),
+    "heads of 96, in sevens": (llama(1, 2688, 8192, 28, 4, 32_064), True),
+}
+# Requests, then each one's cached tokens, new tokens and nodes.
+TRAFFIC = [(1, 0, 0, 1), (1, 15, 0, 16), (3, 16, 1, 7), (16, 0, 15, 1), (1, 0, 2047, 1), (40, 17, 0, 16), (1, 9, 600, 0)]
+
+
+def pretend(capability):
+    """From now on launches only compile. Returns the kernels that they used, by hash."""
+    triton.runtime.driver.set_active(
+        SimpleNamespace(
+            get_current_target=lambda: GPUTarget("cuda", capability, 32),
+            get_current_device=lambda: 0,
+            get_current_stream=lambda device: 0,
+        )
+    )
+    run, kernels = triton.JITFunction.run, {}
+
+    def compile_only(self, *arguments, warmup, **options):
+        kernel = run(self, *arguments, warmup=True, **options)
+        kernels[kernel.hash] = kernel
+
+    triton.JITFunction.run = compile_only
+    return kernels
+
+
+def serve_traffic(model):
+    for index, (requests, cached, new, nodes) in enumerate(TRAFFIC):
+        spans = [span_after(model.pool, cached, new, nodes) for _ in range(requests)]
+        model.pool.copy_slots((slot, slot + 1) for slot in range(index * 4))
+        logits = model.forward(spans)
+        if len(logits):
+            rank_on_device(logits, [Draw(temperature=index % 2)] * len(logits), 1 + index % 3)
+        for span in spans:
+            span.table.release()
+
+
+def resources(kernel):
+    with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
+        file.write(kernel.asm["cubin"])
+        file.flush()
+        usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", file.name], text=True)
+    registers, stack = re.search(r"REG:(\d+) STACK:(\d+)", usage).groups()
+    return {"registers": int(registers), "spilled": int(stack), "shared": kernel.metadata.shared}
+
+
+def main(capability):
+    kernels, report = pretend(capability), []
+    for name, (config, is_fp16) in MODELS.items():
+        config.num_hidden_layers = 2
+        for deterministic in (False, True):
+            backend = TritonBackend(torch.device("meta"), deterministic)
+            backend.graph_rows, backend.free_memory = GRAPH_ROWS[::4], lambda: 2**36
+            known = set(kernels)
+            engine = assemble_engine(EngineSettings(kv_blocks=512), backend, RandomCheckpoint(config, is_fp16), None)
+            warm = set(kernels)
+            serve_traffic(engine.target)
+            report += (
+                {"model": name, "deterministic": deterministic, "kernel": kernel.name, "late": key not in warm}
+                | resources(kernel)
+                for key, kernel in kernels.items()
+                if key not in known
+            )
+    print(json.dumps(report))
+
+
+if __name__ == "__main__":
+    main(int(sys.argv[1]))

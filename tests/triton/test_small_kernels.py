@@ -1,0 +1,68 @@
+"""Norms, the activation, the matrix product, slot copies and sampling, each against the reference."""
+
+import pytest
+import torch
+
+from draftline_kernels import CacheLayout, Draw, create_backend
+from draftline_kernels.draw import NO_TOKEN
+from support.draws import varied_draws
+from support.gpu import HAS_GPU, assert_near_reference, every_mode, every_type, triton_backend
+from support.operations import linear, run_rows, small_operations, tokens
+
+
+@every_type
+@pytest.mark.parametrize("width", [15, 1100])
+def test_norms_and_activation(fp16, width):
+    backend = triton_backend(fp16, graph_rows=[8])
+    assert_near_reference(backend, lambda b: run_rows(b, small_operations(b, width, gain=2), tokens(7)))
+
+
+@every_type
+@every_mode
+@pytest.mark.parametrize("rows", [3, 140])
+def test_linear(fp16, deterministic, rows):
+    backend = triton_backend(fp16, deterministic)
+    assert_near_reference(backend, lambda b: run_rows(b, linear(b, 150, 70), tokens(rows)))
+
+
+@every_type
+def test_a_deterministic_product_gives_a_row_the_same_bits_among_any_others(fp16):
+    backend = triton_backend(fp16, deterministic=True)
+    forward = linear(backend, *(4096, 1000) if HAS_GPU else (250, 40))
+    whole = run_rows(backend, forward, tokens(300))
+    for rows in (1, 5, 65, 129):
+        assert torch.equal(run_rows(backend, forward, tokens(rows)), whole[:rows])
+
+
+@every_type
+def test_a_copy_reads_every_source_before_it_writes(fp16):
+    cache = triton_backend(fp16).cache(CacheLayout(3, 7, 80, 80), 4, 16)
+    expected = cache.slots.normal_().clone()
+    sources, destinations = [*range(16), 40, 41, 42, 50], [*range(16, 32), 41, 42, 40, 50]
+    expected[:, destinations] = expected[:, sources]
+    cache.copy_slots(sources, destinations)
+    assert torch.equal(cache.slots, expected)
+
+
+@pytest.mark.parametrize(("rows", "vocabulary"), [(40, 2), (60, 61), (300, 128_256) if HAS_GPU else (40, 9001)])
+def test_sampling_ranks_as_the_reference_does(rows, vocabulary):
+    backend = triton_backend()
+    logits, draws = varied_draws(rows, vocabulary)
+    expected = create_backend("reference").sample(logits, draws, 3)
+    # Rows lie further apart than the vocabulary is long, as they do when a checkpoint pads it.
+    padded = torch.nn.functional.pad(logits, (0, 5), value=99).to(backend.device)
+    actual = backend.sample(padded[:, :vocabulary], draws, 3)
+
+    assert actual.token_ids == expected.token_ids
+    torch.testing.assert_close(
+        torch.tensor(actual.confidences), torch.tensor(expected.confidences), atol=1e-3, rtol=0
+    )
+    assert torch.equal(padded[:, :vocabulary].cpu(), logits)
+
+
+@pytest.mark.parametrize("draw", [Draw(), Draw(temperature=0.01, top_k=30, top_p=0.9)], ids=["greedy", "filtered"])
+def test_broken_logits_give_no_token_and_leave_other_rows_alone(draw):
+    backend = triton_backend()
+    logits = torch.arange(40.0, device=backend.device).repeat(4, 1)
+    logits[0, 3], logits[1, 37], logits[2], logits[3, :35] = torch.nan, torch.inf, -torch.inf, -torch.inf
+    assert backend.sample(logits, [draw] * 4, 1).token_ids == [[NO_TOKEN], [NO_TOKEN], [NO_TOKEN], [39]]
