@@ -17,7 +17,8 @@ set(NATIVE kernels/draftline_kernels/cpu/native)
 
 # The compiler must not fuse a multiply with an add on its own: it might do so in a loop's body and
 # not in its tail, and then a row's bits would depend on where the row stands.
-set(FLAGS -O3 -ffp-contract=off -fno-math-errno -Wall -Wextra -Wno-maybe-uninitialized)
+# GCC 12 takes its own AVX-512 headers for uninitialized reads; clang-tidy checks for real ones.
+set(FLAGS -O3 -ffp-contract=off -fno-math-errno -Wall -Wextra -Wno-uninitialized -Wno-maybe-uninitialized)
 
 nanobind_add_module(_native NOMINSIZE NB_SUPPRESS_WARNINGS
   ${NATIVE}/cache.cpp ${NATIVE}/isa.cpp ${NATIVE}/matrix.cpp ${NATIVE}/module.cpp
@@ -36,7 +37,7 @@ endfunction()
 # Oldest first: of an inline function's copies the linker keeps the first, which must run anywhere.
 add_instruction_set(portable)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
-  set(AVX512 -DDRAFTLINE_AVX512 -mfma -mavx512f -mavx512bw -mavx512vl)
+  set(AVX512 -DDRAFTLINE_AVX512 -mfma -mavx512f -mavx512bw -mavx512vl -mavx512vnni)
   add_instruction_set(avx2 -DDRAFTLINE_AVX2 -mavx2 -mfma)
   add_instruction_set(avx512 ${AVX512})
   add_instruction_set(avx512_bf16 ${AVX512} -DDRAFTLINE_BF16_DOT -mavx512bf16)

@@ -45,7 +45,9 @@ def run_apart(stages: list[str], flags: list[str]) -> dict[str, str]:
         start = time.monotonic()
         command = [sys.executable, "-u", __file__, "--inside", stage, *flags]
         try:
-            code = subprocess.run(command, cwd=ROOT, timeout=min(STAGE_LIMIT_SECONDS, deadline - start)).returncode
+            code = subprocess.run(
+                command, cwd=ROOT, timeout=min(STAGE_LIMIT_SECONDS, deadline - start)
+            ).returncode
             outcomes[stage] = f"FAILED with status {code}" if code else "passed"
         except subprocess.TimeoutExpired:
             outcomes[stage] = "FAILED by running out of time"

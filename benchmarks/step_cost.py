@@ -21,12 +21,14 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("rows", nargs="*", type=int, default=[1, 2, 4, 6, 8, 12, 16, 192])
     parser.add_argument("--model", default=DEFAULT_MODEL)
+    parser.add_argument("--weights", default="auto")
     parser.add_argument("--cpu-isa", default="auto")
     parser.add_argument("--context", type=int, default=256, help="tokens in the cache before the rows")
     parser.add_argument("--repeats", type=int, default=9)
     arguments = parser.parse_args()
 
-    target = load_engine(EngineSettings(arguments.model, speculation="off", cpu_isa=arguments.cpu_isa)).target
+    choices = {"speculation": "off", "weights": arguments.weights, "cpu_isa": arguments.cpu_isa}
+    target = load_engine(EngineSettings(arguments.model, **choices)).target
     table, context = BlockTable(target.pool, ""), list(range(arguments.context))
     table.reserve(len(context) + max(arguments.rows))
     target.forward([Span(table, context)])

@@ -14,7 +14,8 @@ from gpu.spans import binary_tree, random_tokens, span_after
 def graphs_equal_eager_launches(scale: Scale) -> None:
     for deterministic in (False, True):
         replayed, eager = (
-            _logits(random_engine(scale, graphs, deterministic=deterministic), scale) for graphs in (True, False)
+            _logits(random_engine(scale, graphs, deterministic=deterministic), scale)
+            for graphs in (True, False)
         )
         error = ((replayed - eager).norm(dim=1) / eager.norm(dim=1)).max().item()
         print(f"deterministic={deterministic}: the worst row differs by {error:.2g} of its length")

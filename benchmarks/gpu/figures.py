@@ -39,7 +39,9 @@ def attention(scale: Scale) -> None:
 
     def layer_seconds(requests: int, new: int, nodes: int) -> float:
         pool = BlockPool(blocks, BLOCK_SIZE)
-        step = build_step([span_after(pool, scale.context - new - nodes, new, nodes) for _ in range(requests)])
+        step = build_step(
+            [span_after(pool, scale.context - new - nodes, new, nodes) for _ in range(requests)]
+        )
         return _seconds(lambda: run(step), scale) / layout.layers
 
     decode, trees = layer_seconds(scale.requests, 0, 1), layer_seconds(scale.requests, 0, 8)
@@ -49,7 +51,9 @@ def attention(scale: Scale) -> None:
         for count in (heads, layout.heads, layout.heads)
     )
     fused = _seconds(
-        lambda: functional.scaled_dot_product_attention(queries, keys, values, is_causal=True, enable_gqa=True),
+        lambda: functional.scaled_dot_product_attention(
+            queries, keys, values, is_causal=True, enable_gqa=True
+        ),
         scale,
     )
     share = cache.slots[0].nbytes / decode / _bandwidth(backend.device, scale)
@@ -64,7 +68,9 @@ def whole_steps(scale: Scale) -> None:
     seconds = {}
     for deterministic in (True, False):
         engine = random_engine(scale, deterministic=deterministic)
-        seconds[deterministic] = {name: _pass_seconds(engine, scale, *shape) for name, shape in shapes.items()}
+        seconds[deterministic] = {
+            name: _pass_seconds(engine, scale, *shape) for name, shape in shapes.items()
+        }
         if deterministic:
             del engine
     backend, fast = engine.target.backend, seconds[False]
@@ -76,7 +82,9 @@ def whole_steps(scale: Scale) -> None:
     weights = LlamaShape(scale.target).parameters - scale.target.vocab_size * scale.target.hidden_size
     share = weights * backend.weight_bytes / step / _bandwidth(backend.device, scale)
     _report("whole step, 1 row: share of bandwidth", step, share, least=0.75)
-    _report("step, 16 nodes: time over 1 row's", fast["16 nodes"], fast["16 nodes"] / fast["1 row"], most=1.15)
+    _report(
+        "step, 16 nodes: time over 1 row's", fast["16 nodes"], fast["16 nodes"] / fast["1 row"], most=1.15
+    )
     for name, slower in seconds[True].items():
         _report(f"deterministic, {name}: time over the default's", slower, slower / fast[name], most=1.15)
     theirs = _transformers_step_seconds(scale, backend.device)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, Protocol, Self, TypeAlias, TypeVar
 
 from draftline_kernels.draw import Draw, Ranking
@@ -45,7 +45,17 @@ class CacheLayout:
 class Precision:
     """How one model is held."""
 
+    bits: int = 16  # Of a weight: 16, or 8 or 4 as `draftline_kernels.quantization` rounds them.
     prefers_fp16: bool = False  # Its checkpoint is fp16. A backend that has only bf16 rounds it.
+
+    @property
+    def weight_bytes(self) -> float:
+        """With its share of a scale."""
+        return 2 if self.bits == 16 else self.bits / 8 + 2 / 32
+
+    @property
+    def name(self) -> str:
+        return "16-bit" if self.bits == 16 else f"int{self.bits}"
 
 
 class Cache(Protocol):
@@ -100,6 +110,7 @@ class Backend(ABC):
     # Defaults that suit a CPU.
     max_default_blocks = 4096
     default_prompt_budget = 192
+    default_draft_bits = 8
     working_bytes = 512 * 2**20  # Activations, logits, and one weight as it is being loaded.
 
     def with_precision(self, precision: Precision) -> Self:
@@ -108,18 +119,23 @@ class Backend(ABC):
         return backend
 
     @property
+    def for_tables(self) -> Self:
+        """For embeddings and the output matrix, whose errors reach the logits directly."""
+        return self.with_precision(replace(self.precision, bits=max(8, self.precision.bits)))
+
+    @property
     def description(self) -> str:
         """What, besides the release and the weights, decides the last bits of the logits."""
-        return self.name
+        return f"{self.name} ({self.precision.name})"
 
     def free_memory(self) -> int:
         """Bytes left for weights and caches."""
         return free_memory()
 
     @property
-    @abstractmethod
     def weight_bytes(self) -> float:
         """Bytes that one weight takes once loaded."""
+        return self.precision.weight_bytes
 
     @property
     @abstractmethod

@@ -6,7 +6,9 @@ from draftline_kernels.host import usable_cores
 BACKENDS = ("auto", "triton", "cpu", "reference")
 
 
-def create_backend(name: str = "auto", threads: int | None = None, isa: str = "auto", deterministic: bool = False) -> Backend:
+def create_backend(
+    name: str = "auto", threads: int | None = None, isa: str = "auto", deterministic: bool = False
+) -> Backend:
     """The named backend. `threads` also sizes PyTorch's pool, which is the same pool."""
     import torch
 

@@ -1,5 +1,6 @@
 """Each operation of the cpu backend against the reference, at sizes that fit no vector or tile."""
 
+import random
 from dataclasses import replace
 
 import numpy as np
@@ -12,7 +13,19 @@ from draftline_engine.cache.table import BlockTable
 from draftline_engine.tree import Tree
 from draftline_kernels import BackendError, CacheLayout, create_backend
 from support.backends import INSTRUCTION_SETS, every_isa
-from support.operations import RAGGED, TOKENS, assert_nodes_equal_prompt_tokens, attention_model, linear, run_ragged, run_rows, small_operations, tokens, weights
+from support.operations import (
+    RAGGED,
+    TOKENS,
+    assert_nodes_equal_prompt_tokens,
+    attention_model,
+    linear,
+    random_tree,
+    run_ragged,
+    run_rows,
+    small_operations,
+    tokens,
+    weights,
+)
 
 
 def cpu(isa, threads=2):
@@ -107,3 +120,30 @@ def test_a_bad_step_is_refused(field, value, complaint):
 def test_an_instruction_set_that_is_not_there_is_named():
     with pytest.raises(BackendError, match=r"cannot run 'sve'.*portable"):
         cpu("sve")
+
+
+@every_isa
+@pytest.mark.parametrize(("group", "block_size"), [(1, 16), (3, 7), (5, 32)])
+def test_requests_that_share_a_prefix_get_the_bits_that_they_get_alone(isa, group, block_size):
+    model = attention_model(cpu(isa), 2, group, 64, 64, block_size=block_size, slots=2048)
+    stem, generator, spans = BlockTable(model.pool, ""), random.Random(0), []
+    stem.reserve(200)
+    model.forward([Span(stem, tokens(200))])
+    stem.advance(tokens(200), 200)
+    for shared, own, nodes in [
+        (200, 0, 1),
+        (200, 9, 5),
+        (150, 30, 1),
+        (40, 90, 2),
+        (199, 1, 1),
+        (0, 5, 1),
+        (128, 0, 14),
+    ]:
+        text = tokens(shared) + [generator.randrange(TOKENS) for _ in range(own)]
+        table = BlockTable(model.pool, "")
+        table.start_from(table.find_prefix([*text, 0]))
+        table.reserve(len(text) + nodes)
+        spans.append(Span(table, text[table.length :], random_tree(generator, nodes)))
+    assert model.pool.shared
+    together = model.forward(spans).clone()
+    assert torch.equal(together, torch.cat([model.forward([span]).clone() for span in spans]))

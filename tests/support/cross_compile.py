@@ -12,9 +12,9 @@ import tempfile
 from types import SimpleNamespace
 
 import torch
-import triton
 from triton.backends.compiler import GPUTarget
 
+import triton
 from draftline_engine import EngineSettings
 from draftline_engine.loading import assemble_engine
 from draftline_kernels import Draw
@@ -23,15 +23,25 @@ from draftline_kernels.triton.sampling import rank_on_device
 from gpu.models import LLAMA_1B, LLAMA_8B, RandomCheckpoint, llama
 from gpu.spans import span_after
 
-# Each config, and whether it is in fp16.
+USUAL = [{}, {"deterministic": True}]
+
+# Each config, whether it is in fp16, and the settings to load it with.
 MODELS = {
-    "Llama-3.1-8B": (LLAMA_8B, False),
-    "Llama-3.2-1B": (LLAMA_1B, True),
-    "heads of 80, in threes": (llama(1, 1920, 5120, 24, 8, 50_257, attention_bias=True), False),
-    "heads of 96, in sevens": (llama(1, 2688, 8192, 28, 4, 32_064), True),
+    "Llama-3.1-8B": (LLAMA_8B, False, [*USUAL, {"weights": "int4"}]),
+    "Llama-3.2-1B": (LLAMA_1B, True, [*USUAL, {"weights": "int8"}]),
+    "heads of 80, in threes": (llama(1, 1920, 1920, 24, 8, 50_257, attention_bias=True), False, USUAL),
+    "heads of 96, in sevens": (llama(1, 2688, 2688, 28, 4, 32_064), True, USUAL),
 }
 # Requests, then each one's cached tokens, new tokens and nodes.
-TRAFFIC = [(1, 0, 0, 1), (1, 15, 0, 16), (3, 16, 1, 7), (16, 0, 15, 1), (1, 0, 2047, 1), (40, 17, 0, 16), (1, 9, 600, 0)]
+TRAFFIC = [
+    (1, 0, 0, 1),
+    (1, 15, 0, 16),
+    (3, 16, 1, 7),
+    (16, 0, 15, 1),
+    (1, 0, 2047, 1),
+    (40, 17, 0, 16),
+    (1, 9, 600, 0),
+]
 
 
 def pretend(capability):
@@ -68,25 +78,26 @@ def resources(kernel):
     with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
         file.write(kernel.asm["cubin"])
         file.flush()
-        usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", file.name], text=True)
+        usage = subprocess.check_output(
+            [triton.knobs.nvidia.cuobjdump.path, "-res-usage", file.name], text=True
+        )
     registers, stack = re.search(r"REG:(\d+) STACK:(\d+)", usage).groups()
     return {"registers": int(registers), "spilled": int(stack), "shared": kernel.metadata.shared}
 
 
 def main(capability):
     kernels, report = pretend(capability), []
-    for name, (config, is_fp16) in MODELS.items():
+    for name, (config, is_fp16, variants) in MODELS.items():
         config.num_hidden_layers = 2
-        for deterministic in (False, True):
-            backend = TritonBackend(torch.device("meta"), deterministic)
+        for variant in variants:
+            settings, known = EngineSettings(kv_blocks=512, **variant), set(kernels)
+            backend = TritonBackend(torch.device("meta"), settings.deterministic)
             backend.graph_rows, backend.free_memory = GRAPH_ROWS[::4], lambda: 2**36
-            known = set(kernels)
-            engine = assemble_engine(EngineSettings(kv_blocks=512), backend, RandomCheckpoint(config, is_fp16), None)
+            engine = assemble_engine(settings, backend, RandomCheckpoint(config, is_fp16), None)
             warm = set(kernels)
             serve_traffic(engine.target)
             report += (
-                {"model": name, "deterministic": deterministic, "kernel": kernel.name, "late": key not in warm}
-                | resources(kernel)
+                {"model": name, **variant, "kernel": kernel.name, "late": key not in warm} | resources(kernel)
                 for key, kernel in kernels.items()
                 if key not in known
             )

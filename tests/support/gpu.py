@@ -22,6 +22,6 @@ def triton_backend(fp16=False, deterministic=False, graph_rows=(4, 16), **precis
 
 
 def assert_near_reference(backend, run):
-    expected = run(create_backend("reference"))
+    expected = run(create_backend("reference").with_precision(backend.precision))
     tolerance = TOLERANCES[backend.dtype] * expected.abs().max().item()
     torch.testing.assert_close(run(backend), expected, atol=tolerance, rtol=0)

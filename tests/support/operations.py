@@ -71,7 +71,9 @@ def run_rows(backend, forward, tokens):
     return model.forward(spans).to("cpu", copy=True)
 
 
-def attention_model(backend, heads, group, key_width, value_width, pairs=None, block_size=16, slots=1024, dirty=True):
+def attention_model(
+    backend, heads, group, key_width, value_width, pairs=None, block_size=16, slots=1024, dirty=True
+):
     """A token's embedding is its query, key and value. The pool starts full of NaN, its blocks shuffled."""
     table = weights(TOKENS + 1, heads * ((group + 1) * key_width + value_width))
     table[NAN_TOKEN] = torch.nan

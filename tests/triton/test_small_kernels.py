@@ -26,8 +26,18 @@ def test_linear(fp16, deterministic, rows):
 
 
 @every_type
-def test_a_deterministic_product_gives_a_row_the_same_bits_among_any_others(fp16):
-    backend = triton_backend(fp16, deterministic=True)
+@pytest.mark.parametrize("bits", [8, 4])
+@pytest.mark.parametrize("rows", [3, 140])
+def test_quantized_linear_and_embedding(fp16, bits, rows):
+    assert_near_reference(
+        triton_backend(fp16, bits=bits), lambda b: run_rows(b, linear(b, 150, 70), tokens(rows))
+    )
+
+
+@every_type
+@pytest.mark.parametrize("bits", [16, 8, 4])
+def test_a_deterministic_product_gives_a_row_the_same_bits_among_any_others(fp16, bits):
+    backend = triton_backend(fp16, deterministic=True, bits=bits)
     forward = linear(backend, *(4096, 1000) if HAS_GPU else (250, 40))
     whole = run_rows(backend, forward, tokens(300))
     for rows in (1, 5, 65, 129):
@@ -44,7 +54,9 @@ def test_a_copy_reads_every_source_before_it_writes(fp16):
     assert torch.equal(cache.slots, expected)
 
 
-@pytest.mark.parametrize(("rows", "vocabulary"), [(40, 2), (60, 61), (300, 128_256) if HAS_GPU else (40, 9001)])
+@pytest.mark.parametrize(
+    ("rows", "vocabulary"), [(40, 2), (60, 61), (300, 128_256) if HAS_GPU else (40, 9001)]
+)
 def test_sampling_ranks_as_the_reference_does(rows, vocabulary):
     backend = triton_backend()
     logits, draws = varied_draws(rows, vocabulary)
@@ -60,7 +72,9 @@ def test_sampling_ranks_as_the_reference_does(rows, vocabulary):
     assert torch.equal(padded[:, :vocabulary].cpu(), logits)
 
 
-@pytest.mark.parametrize("draw", [Draw(), Draw(temperature=0.01, top_k=30, top_p=0.9)], ids=["greedy", "filtered"])
+@pytest.mark.parametrize(
+    "draw", [Draw(), Draw(temperature=0.01, top_k=30, top_p=0.9)], ids=["greedy", "filtered"]
+)
 def test_broken_logits_give_no_token_and_leave_other_rows_alone(draw):
     backend = triton_backend()
     logits = torch.arange(40.0, device=backend.device).repeat(4, 1)

@@ -22,7 +22,7 @@ def sample(
 class Matrix:
     outputs: int
     inputs: int
-    def __init__(self, bits: NDArray[np.uint16], threads: int) -> None: ...
+    def __init__(self, weights: NDArray[np.uint16], bits: int, isa: str, threads: int) -> None: ...
 
 class Cache:
     heads: int

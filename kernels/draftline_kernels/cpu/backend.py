@@ -1,4 +1,4 @@
-"""The `cpu` backend: bf16 weights and cache, fp32 activations and sums."""
+"""The `cpu` backend: bf16 or quantized weights, a bf16 cache, fp32 activations and sums."""
 
 from collections.abc import Callable, Sequence
 
@@ -19,7 +19,6 @@ def instruction_sets() -> list[str]:
 
 class CpuBackend(Backend):
     name = "cpu"
-    weight_bytes = 2
     cache_value_bytes = 2
 
     def __init__(self, threads: int, isa: str = "auto") -> None:
@@ -33,11 +32,11 @@ class CpuBackend(Backend):
 
     @property
     def description(self) -> str:
-        return f"cpu ({self.isa})"
+        return f"cpu ({self.isa}, {self.precision.name})"
 
     def matrix(self, weight: Tensor) -> _native.Matrix:
-        bits = weight.to(torch.bfloat16).contiguous().view(torch.uint16)
-        return _native.Matrix(bits.numpy(), self.threads)
+        halves = weight.to(torch.bfloat16).contiguous().view(torch.uint16)
+        return _native.Matrix(halves.numpy(), self.precision.bits, self.isa, self.threads)
 
     def constant(self, values: Tensor) -> Tensor:
         return values.to(torch.float32, copy=True).contiguous()

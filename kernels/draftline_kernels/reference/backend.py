@@ -9,6 +9,7 @@ from torch.nn import functional
 
 from draftline_kernels.backend import Backend, CacheLayout, Ops
 from draftline_kernels.draw import Draw, Ranking
+from draftline_kernels.quantization import rounded
 from draftline_kernels.reference.sampling import rank_tokens
 from draftline_kernels.step import MASK_BITS, Step
 
@@ -96,7 +97,7 @@ class ReferenceBackend(Backend):
     cache_value_bytes = 4
 
     def matrix(self, weight: Tensor) -> Tensor:
-        return self.constant(weight)
+        return self.constant(weight if self.precision.bits == 16 else rounded(weight, self.precision.bits))
 
     def constant(self, values: Tensor) -> Tensor:
         return values.to(torch.float32, copy=True)

@@ -10,15 +10,14 @@ the first chain of its tree, and the tiles that hold its ancestors are then gath
 import math
 
 import torch
-import triton
 import triton.language as tl
 from torch import Tensor
 
+import triton
 from draftline_kernels.triton.cache import TritonCache
 from draftline_kernels.triton.inputs import MOST_SPLITS, Inputs
 
-TILE_KEYS = 64
-DETERMINISTIC_STRIPE_TILES = 4  # Longer stripes leave a prompt fewer partial results to write.
+DETERMINISTIC_STRIPE_KEYS = 256  # Longer stripes leave a prompt fewer partial results to write.
 QUERIES_PER_WARP = 16
 
 # The highest score of a query that has seen no key. It is finite, so that no difference is NaN.
@@ -32,7 +31,7 @@ def attend(queries: Tensor, cache: TritonCache, layer: int, scale: float, inputs
     partial_count = room.rows * heads * room.splits if room.splits > 1 else 1
     partial_sums = queries.new_empty(partial_count, layout.value_width, dtype=torch.float32)
     partial_weights = queries.new_empty(partial_count, dtype=torch.float32)
-    stripe_tiles = DETERMINISTIC_STRIPE_TILES if tiling.deterministic else 1
+    stripe_tiles = DETERMINISTIC_STRIPE_KEYS // tiling.keys if tiling.deterministic else 1
     _attend[room.programs, layout.heads](
         queries,
         cache.slots[layer],
@@ -54,11 +53,11 @@ def attend(queries: Tensor, cache: TritonCache, layer: int, scale: float, inputs
         VALUE_ROOM=_room_for(layout.value_width),
         BLOCK_SIZE=cache.block_size,
         QUERIES=tiling.queries,
-        KEYS=TILE_KEYS,
+        KEYS=tiling.keys,
         STRIPE=stripe_tiles,
         BY_POSITION=tiling.deterministic,
-        num_warps=tiling.queries // QUERIES_PER_WARP,
-        num_stages=3,
+        num_warps=max(4, tiling.queries // QUERIES_PER_WARP),
+        num_stages=3 if tiling.keys > 32 else 5,
         enable_fp_fusion=False,
     )
     if room.splits > 1:
@@ -72,7 +71,7 @@ def attend(queries: Tensor, cache: TritonCache, layer: int, scale: float, inputs
             GROUP=tiling.group,
             VALUE_WIDTH=layout.value_width,
             VALUE_ROOM=_room_for(layout.value_width),
-            STRIPE_KEYS=stripe_tiles * TILE_KEYS,
+            STRIPE_KEYS=stripe_tiles * tiling.keys,
             SPLITS=MOST_SPLITS,
         )
     return results
@@ -117,9 +116,7 @@ def _attend(
     table_ptr = tables_ptr + tl.load(tiles_ptr + 3 * tile + 2)
 
     # The spare places repeat the last query.
-    is_real = first + tl.arange(0, QUERIES) <= last
-    query_ids = tl.minimum(first + tl.arange(0, QUERIES), last)
-    rows = query_ids // GROUP
+    rows, places = _locate(tl.minimum(first + tl.arange(0, QUERIES), last), head, HEADS, GROUP)
     visible, masks, ends = tl.load(visible_ptr + rows), tl.load(masks_ptr + rows), tl.load(ends_ptr + rows)
     end = tl.max(ends)
     open_tiles = _own_tiles(tl.min(visible) // KEYS, split, splits, STRIPE)
@@ -127,7 +124,6 @@ def _attend(
     if all_tiles == 0:
         return
 
-    places = (rows.to(tl.int64) * HEADS + head) * GROUP + query_ids % GROUP
     queries = _load_rows(queries_ptr, places * KEY_WIDTH, None, KEY_WIDTH, KEY_ROOM)
     keys_ptr = cache_ptr + head * KEY_WIDTH
     values_ptr = cache_ptr + HEADS * KEY_WIDTH + head * VALUE_WIDTH
@@ -170,6 +166,10 @@ def _attend(
             values = _load_rows(values_ptr, slots, is_used, VALUE_WIDTH, VALUE_ROOM)
             highest, total, sums = _absorb(queries, keys, values, sees, scale, highest, total, sums)
 
+    # Read again, or the compiler would work out the stores' addresses early, and spill them.
+    query_ids = tl.load(tiles_ptr + 3 * tile, volatile=True) + tl.arange(0, QUERIES)
+    is_real = query_ids <= last
+    rows, places = _locate(query_ids, head, HEADS, GROUP)
     total = tl.where(total == 0, 1.0, total)
     means = sums / total[:, None]
     columns = tl.arange(0, VALUE_ROOM)[None, :]
@@ -178,7 +178,7 @@ def _attend(
         tl.store(results_ptr + places[:, None] * VALUE_WIDTH + columns, means, is_stored)
     else:
         partials = places * splits + split
-        is_reached = is_real & (split * STRIPE * KEYS < ends)
+        is_reached = split * STRIPE * KEYS < tl.load(ends_ptr + rows, is_real, 0)
         tl.store(partial_weights_ptr + partials, highest + tl.log2(total), is_reached)
         is_stored = is_reached[:, None] & (columns < VALUE_WIDTH)
         tl.store(partial_sums_ptr + partials[:, None] * VALUE_WIDTH + columns, means, is_stored)
@@ -204,6 +204,15 @@ def _absorb(
     fading = tl.exp2(highest - new_highest)
     sums = tl.dot(weights.to(values.dtype), values, sums * fading[:, None])
     return new_highest, tl.fma(total, fading, tl.sum(weights, 1)), sums
+
+
+@triton.jit
+def _locate(
+    query_ids: tl.tensor, head: tl.tensor, HEADS: tl.constexpr, GROUP: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """Each query's row, and its place among all the heads of all the rows."""
+    rows = query_ids // GROUP
+    return rows, (rows.to(tl.int64) * HEADS + head) * GROUP + query_ids % GROUP
 
 
 @triton.jit

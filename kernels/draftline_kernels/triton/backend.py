@@ -1,21 +1,25 @@
-"""The `triton` backend: 16-bit weights, activations and cache, with fp32 sums."""
+"""The `triton` backend: 16-bit or quantized weights, 16-bit activations and cache, with fp32 sums."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 
 import torch
-import triton
 from torch import Tensor
 
+import triton
 from draftline_kernels.backend import Backend, BackendError, CacheLayout, Ops
 from draftline_kernels.draw import Draw, Ranking
 from draftline_kernels.step import Step
 from draftline_kernels.triton import sampling
 from draftline_kernels.triton.cache import TritonCache
+from draftline_kernels.triton.inputs import Tiling
+from draftline_kernels.triton.matrix import Matrix
 from draftline_kernels.triton.runner import Runner
 
 OLDEST_GPU = (8, 0)
+SHARED_OPERANDS = (9, 10)  # Hopper and Blackwell.
 PROGRAMS_PER_MULTIPROCESSOR = 4
+TILE_QUERIES = 64
 GRAPH_ROWS = (1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 192, 256, 384, 512)
 
 # The interpreter runs programs one by one, so padding and splits are kept just large enough to be tested.
@@ -48,6 +52,7 @@ class TritonBackend(Backend):
     name = "triton"
     max_default_blocks = 2**20
     default_prompt_budget = 2048
+    default_draft_bits = 16
     working_bytes = 3 * 2**30
 
     def __init__(self, device: torch.device, deterministic: bool) -> None:
@@ -69,11 +74,11 @@ class TritonBackend(Backend):
     def description(self) -> str:
         device = torch.cuda.get_device_name(self.device) if self.device.type == "cuda" else "interpreted"
         mode = "deterministic" if self.deterministic else "not deterministic"
-        return f"triton ({device}, {str(self.dtype).removeprefix('torch.')}, {mode})"
+        return f"triton ({device}, {str(self.dtype).removeprefix('torch.')}, {self.precision.name} weights, {mode})"
 
     @property
     def weight_bytes(self) -> float:
-        return self.dtype.itemsize
+        return self.dtype.itemsize if self.precision.bits == 16 else self.precision.weight_bytes
 
     @property
     def cache_value_bytes(self) -> int:
@@ -85,9 +90,9 @@ class TritonBackend(Backend):
         torch.cuda.empty_cache()
         return torch.cuda.mem_get_info(self.device)[0]
 
-    def matrix(self, weight: Tensor) -> Tensor:
+    def matrix(self, weight: Tensor) -> Matrix:
         with _while_loading():
-            return weight.to(self.device, self.dtype, copy=True).contiguous()
+            return Matrix.of(weight.to(self.device), self.precision.bits, self.dtype)
 
     def constant(self, values: Tensor) -> Tensor:
         with _while_loading():
@@ -102,16 +107,26 @@ class TritonBackend(Backend):
     def compile(
         self, forward: Callable[[Ops[Tensor]], Tensor], cache: TritonCache
     ) -> Callable[[Step], Tensor]:
+        with _while_loading():
+            sampling.rank_on_device(torch.zeros(1, 1, device=self.device), [Draw()], 1)  # Compiles it.
+            return Runner(forward, cache, self.graph_rows, self._tiling(cache.layout))
+
+    def sample(self, logits: Tensor, draws: Sequence[Draw], ranks: int) -> Ranking:
+        return sampling.sample(logits, draws, ranks)
+
+    def _tiling(self, layout: CacheLayout) -> Tiling:
         programs = INTERPRETED_PROGRAMS
         if self.device.type == "cuda":
             multiprocessors = torch.cuda.get_device_properties(self.device).multi_processor_count
             programs = PROGRAMS_PER_MULTIPROCESSOR * multiprocessors
-        with _while_loading():
-            sampling.rank_on_device(torch.zeros(1, 1, device=self.device), [Draw()], 1)  # Compiles it.
-            return Runner(forward, cache, self.graph_rows, programs, self.deterministic)
+        # 64 keys fit in the registers only where operands stay in shared memory, and nothing is gathered.
+        is_roomy = not self.deterministic and (self.is_interpreted or _architecture() in SHARED_OPERANDS)
+        keys = 64 if is_roomy else 32
+        return Tiling(layout.group, TILE_QUERIES, keys, programs // layout.heads, self.deterministic)
 
-    def sample(self, logits: Tensor, draws: Sequence[Draw], ranks: int) -> Ranking:
-        return sampling.sample(logits, draws, ranks)
+
+def _architecture() -> int:
+    return int(triton.runtime.driver.active.get_current_target().arch) // 10
 
 
 @contextmanager

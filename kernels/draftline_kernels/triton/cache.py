@@ -3,10 +3,10 @@
 from collections.abc import Sequence
 
 import torch
-import triton
 import triton.language as tl
 from torch import Tensor
 
+import triton
 from draftline_kernels.backend import CacheLayout
 from draftline_kernels.triton.inputs import Inputs
 

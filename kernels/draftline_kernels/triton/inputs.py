@@ -24,6 +24,7 @@ class Tiling:
 
     group: int
     queries: int  # In a tile.
+    keys: int  # That a tile takes at a time.
     wanted_programs: int  # For one cache head, to fill the device.
     deterministic: bool
 

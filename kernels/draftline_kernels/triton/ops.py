@@ -9,6 +9,7 @@ from draftline_kernels.triton import attention, rowwise
 from draftline_kernels.triton.cache import TritonCache
 from draftline_kernels.triton.inputs import Inputs
 from draftline_kernels.triton.matmul import matmul
+from draftline_kernels.triton.matrix import Matrix
 
 
 class TritonOps(Ops[Tensor]):
@@ -17,15 +18,17 @@ class TritonOps(Ops[Tensor]):
         self._cache = cache
         self._dtype = cache.slots.dtype
 
-    def embed(self, table: Tensor) -> Tensor:
-        return table.index_select(0, self._inputs.token_ids).float()
+    def embed(self, table: Matrix) -> Tensor:
+        return table.rows(self._inputs.token_ids)
 
-    def linear(self, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-        if self._inputs.tiling.deterministic:
+    def linear(self, x: Tensor, weight: Matrix, bias: Tensor | None = None) -> Tensor:
+        if self._inputs.tiling.deterministic or weight.bits < 16:
             return matmul(x.to(self._dtype), weight, bias, self._dtype)
-        return functional.linear(x.to(self._dtype), weight, None if bias is None else bias.to(self._dtype))
+        return functional.linear(
+            x.to(self._dtype), weight.values, None if bias is None else bias.to(self._dtype)
+        )
 
-    def logits(self, x: Tensor, weight: Tensor) -> Tensor:
+    def logits(self, x: Tensor, weight: Matrix) -> Tensor:
         return matmul(x.to(self._dtype), weight, None, torch.float32)
 
     def rms_norm(self, x: Tensor, weight: Tensor, epsilon: float) -> Tensor:

@@ -1,9 +1,10 @@
 """The small operations, each fused into one pass over a row."""
 
 import torch
-import triton
 import triton.language as tl
 from torch import Tensor
+
+import triton
 
 COLUMNS = 1024
 
@@ -13,7 +14,9 @@ def rms_norm(x: Tensor, addend: Tensor | None, weight: Tensor, epsilon: float, d
     rows, width = x.shape
     room = triton.next_power_of_2(width)
     y = torch.empty_like(x, dtype=dtype)
-    _rms_norm[(rows,)](x, addend, weight, y, epsilon, WIDTH=width, ROOM=room, num_warps=8 if room > 2048 else 4)
+    _rms_norm[(rows,)](
+        x, addend, weight, y, epsilon, WIDTH=width, ROOM=room, num_warps=8 if room > 2048 else 4
+    )
     return y
 
 

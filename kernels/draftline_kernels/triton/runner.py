@@ -15,7 +15,6 @@ from draftline_kernels.triton.inputs import Inputs, Room, Tiling
 from draftline_kernels.triton.matmul import MOST_NARROW_ROWS
 from draftline_kernels.triton.ops import TritonOps
 
-TILE_QUERIES = 64
 PROMPT_TILE_QUERIES = 128
 MOST_TABLE_BLOCKS = 2048  # For each row of the largest graph. Fewer requests may have longer tables.
 
@@ -28,17 +27,14 @@ class Runner:
         forward: Callable[[Ops[Tensor]], Tensor],
         cache: TritonCache,
         graph_rows: Sequence[int],
-        wanted_programs: int,
-        deterministic: bool,
+        tiling: Tiling,
     ) -> None:
         self._forward = forward
         self._cache = cache
         self._device = cache.slots.device
         self._graph_rows = sorted(graph_rows)
-        heads, group = cache.layout.heads, cache.layout.group
-        tiling = Tiling(group, TILE_QUERIES, wanted_programs // heads, deterministic)
         # Another tile would sum a row's weights in another order.
-        self._eager_tiling = tiling if deterministic else replace(tiling, queries=PROMPT_TILE_QUERIES)
+        self._eager_tiling = tiling if tiling.deterministic else replace(tiling, queries=PROMPT_TILE_QUERIES)
 
         # Steps of padding, one for each tile of the matrix product. The interpreter compiles nothing.
         for rows in (1,) if self._device.type == "cpu" else (1, MOST_NARROW_ROWS + 1):

@@ -5,10 +5,10 @@ from collections.abc import Sequence
 
 import numpy as np
 import torch
-import triton
 import triton.language as tl
 from torch import Tensor
 
+import triton
 from draftline_kernels import draw as rules
 from draftline_kernels.backend import BackendError
 from draftline_kernels.draw import Draw, Ranking
@@ -24,6 +24,8 @@ LOWEST_FINITE = tl.constexpr(float(np.finfo(np.float32).min))
 
 def sample(logits: Tensor, draws: Sequence[Draw], ranks: int) -> Ranking:
     if not draws:
+        if logits.is_cuda:
+            torch.cuda.synchronize()  # The engine times its steps.
         return Ranking([], [])
     token_ids, confidences = rank_on_device(logits, draws, ranks).cpu()
     return Ranking(token_ids.tolist(), confidences.view(torch.float32).tolist())
@@ -44,7 +46,17 @@ def rank_on_device(logits: Tensor, draws: Sequence[Draw], ranks: int) -> Tensor:
     scores = logits.new_empty(rows, chunks, ranks + 1, dtype=torch.float64)
     tokens = logits.new_empty(rows, chunks, ranks + 1, dtype=torch.int32)
     _rank_chunk[rows, chunks](
-        logits, keys, filters, edges, scores, tokens, logits.stride(0), vocabulary, ranks, CHUNK=CHUNK, num_warps=8
+        logits,
+        keys,
+        filters,
+        edges,
+        scores,
+        tokens,
+        logits.stride(0),
+        vocabulary,
+        ranks,
+        CHUNK=CHUNK,
+        num_warps=8,
     )
     ranking = logits.new_empty(2, rows, ranks, dtype=torch.int32)
     _merge_chunks[(rows,)](scores, tokens, ranking, chunks, ranks, MOST_CHUNKS=MOST_CHUNKS)
@@ -105,7 +117,9 @@ def _find_edges(
         if top_p < 1:
             scale = tl.minimum(1 / temperature, -LOWEST_FINITE).to(tl.float32)
             total, _, _ = _weigh(logits_ptr, vocabulary, lowest, highest, scale, SCAN)
-            lowest = _search(logits_ptr, vocabulary, lowest, highest, scale, (top_p * total).to(tl.float32), SCAN)
+            lowest = _search(
+                logits_ptr, vocabulary, lowest, highest, scale, (top_p * total).to(tl.float32), SCAN
+            )
         least_likely = highest.to(tl.float64) + temperature * tl.load(filters_ptr + 3 * row + 2)
         edge = tl.maximum(lowest.to(tl.float64), least_likely)
     tl.store(edges_ptr + 2 * row, highest.to(tl.float64))

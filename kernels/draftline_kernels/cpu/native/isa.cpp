@@ -9,21 +9,30 @@ extern const Kernels kernels_portable, kernels_avx2, kernels_avx512, kernels_avx
 
 namespace {
 
-std::vector<std::pair<std::string, const Kernels*>> supported() {
-  std::vector<std::pair<std::string, const Kernels*>> sets;
+using Sets = std::vector<std::pair<std::string, Kernels>>;
+
+Sets detect() {
+  Sets sets;
 #ifdef __x86_64__
   if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
       __builtin_cpu_supports("avx512vl")) {
-    sets.emplace_back("avx512", &kernels_avx512);
-    if (__builtin_cpu_supports("avx512bf16")) {
+    sets.emplace_back("avx512", kernels_avx512);
+    if (!__builtin_cpu_supports("avx512vnni")) {
+      sets.back().second.integer_linear = kernels_avx2.integer_linear;  // It gives the same bits.
+    } else if (__builtin_cpu_supports("avx512bf16")) {
       // The bf16 dot product doubles AMD's peak. Intel issues it too slowly to beat two FMAs.
-      sets.emplace(__builtin_cpu_is("amd") ? sets.begin() : sets.end(), "avx512_bf16", &kernels_avx512_bf16);
+      sets.emplace(__builtin_cpu_is("amd") ? sets.begin() : sets.end(), "avx512_bf16", kernels_avx512_bf16);
     }
   }
   if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma"))
-    sets.emplace_back("avx2", &kernels_avx2);
+    sets.emplace_back("avx2", kernels_avx2);
 #endif
-  sets.emplace_back("portable", &kernels_portable);
+  sets.emplace_back("portable", kernels_portable);
+  return sets;
+}
+
+const Sets& supported() {
+  static const Sets sets = detect();
   return sets;
 }
 
@@ -37,7 +46,7 @@ std::vector<std::string> instruction_sets() {
 
 const Kernels& kernels_for(const std::string& isa) {
   for (const auto& [name, kernels] : supported()) {
-    if (name == isa) return *kernels;
+    if (name == isa) return kernels;
   }
   throw std::invalid_argument("this processor cannot run " + isa);
 }

@@ -10,7 +10,14 @@ namespace draftline {
 
 using Index = std::int64_t;
 using Bf16 = std::uint16_t;
-using Bf16Pair = std::uint32_t;  // The even input in the low half.
+using Word = std::uint32_t;  // Neighbouring inputs' weights for one output.
+using Bf16Pair = Word;       // The even input in the low half.
+
+using Floats4 = float __attribute__((vector_size(16)));
+
+struct Quarters {
+  Floats4 first, second, third, fourth;
+};
 
 constexpr Index kLanes = 16;        // Floats in a vector, on every instruction set.
 constexpr Index kMaxTileRows = 12;  // The most rows that a tile computes at once.
@@ -33,23 +40,37 @@ struct Rows {
 // A weight as panels of 16 outputs, padded with zeros. With outputs along the lanes, a sum never
 // crosses lanes.
 //
-// A panel's cache lines, one for each pair of inputs, are dealt in turn to four planes:
+// A panel's cache lines, each with one word for each output, are dealt in turn to four planes:
 // [plane][panel][line][output]. So reading one panel keeps four streams in flight, which the hardware
 // prefetcher serves much faster than one.
+//
+// At 16 bits a word is a `Bf16Pair`. Below that, weights are unsigned levels, and a weight is
+// `(level - middle) * scale`. At 8 bits a word has a byte for each of four inputs. At 4 bits it has
+// those four in its bytes' low halves, and the next four in their high halves.
 struct Panels {
   static constexpr Index kPlanes = 4;
   static constexpr Index kSkew = 17 * kLanes;  // Keeps the planes out of each other's cache sets.
+  static constexpr Index kGroup = 32;          // Inputs that share a scale.
 
-  const Bf16Pair* data;
-  Index outputs, inputs;
+  Word* data;
+  Bf16* scales;  // [panel][group][output]
+  Index outputs, inputs, bits;
 
-  Index panel_size() const { return round_up(inputs, kLanes) / 2 / kPlanes * kLanes; }  // In one plane.
-  Index plane_size() const { return ceil_div(outputs, kLanes) * panel_size() + kSkew; }
+  Index count() const { return ceil_div(outputs, kLanes); }
+  Index groups() const { return ceil_div(inputs, kGroup); }
+  Index middle() const { return Index{1} << (bits - 1); }
+  Index panel_size() const { return groups() * bits / kPlanes * kLanes; }  // In one plane.
+  Index plane_size() const { return count() * panel_size() + kSkew; }
   Index size() const { return kPlanes * plane_size(); }
-  Index index(Index output, Index input) const {
-    const Index pair = input / 2;
-    return pair % kPlanes * plane_size() + output / kLanes * panel_size() + pair / kPlanes * kLanes +
+
+  Word* word(Index output, Index input) const {
+    const Index line = input * bits / 32;
+    return data + line % kPlanes * plane_size() + output / kLanes * panel_size() + line / kPlanes * kLanes +
            output % kLanes;
+  }
+  Index shift(Index input) const { return bits == 4 ? input % 4 * 8 + input % 8 / 4 * 4 : input * bits % 32; }
+  Bf16* scale(Index output, Index input) const {
+    return scales + (output / kLanes * groups() + input / kGroup) * kLanes + output % kLanes;
   }
 };
 
@@ -83,20 +104,33 @@ struct CacheLayer {
 struct KeyRun {
   Index panel;  // As `CacheLayer::key_panel` gives it.
   std::int32_t offset, lane, count;
+
+  bool operator==(const KeyRun&) const = default;
 };
 
 struct RequestPlan {
-  Index first_row, rows;
   const KeyRun* runs;   // Ends with a run that starts at the request's length.
   const Index* values;  // For each offset, as `CacheLayer::value` gives it.
+};
+
+struct RowPlan {
+  Index row;
+  const RequestPlan* request;
+};
+
+// The rows of requests that start with the same blocks, or of one request that shares too little.
+struct Cohort {
+  const RowPlan* rows;
+  Index row_count;
+  Index shared_runs;
 };
 
 // A step, with its block tables resolved once for all layers.
 struct StepPlan {
   const std::int32_t *token_ids, *positions, *slots, *visible, *output_rows;
   const std::uint64_t* masks;
-  const RequestPlan* requests;
-  Index request_count, longest;
+  const Cohort* cohorts;
+  Index cohort_count, longest;
 };
 
 struct Rotary {
@@ -112,12 +146,14 @@ constexpr Index attention_scratch(Index longest, Index key_room, Index value_roo
 struct Kernels {
   // Every thread of an OpenMP team calls these together, and they return when all are done.
   void (*linear)(Rows x, Panels weight, const float* bias, Rows y, float* shared_scratch);
+  void (*integer_linear)(Rows x, Panels weight, const float* bias, Rows y, float* shared_scratch);
   void (*rms_norm)(Rows x, const Rows* addend, const float* weight, float epsilon, Rows y);
   void (*gated_silu)(Rows x, Rows y);
   void (*rotate_and_store)(const StepPlan&, Rows qkv, Rotary, CacheLayer, Rows queries);
   void (*attend)(const StepPlan&, Rows queries, CacheLayer, float scale, Rows y, float* own_scratch);
 
   // These run on one thread.
+  void (*quantize)(const Bf16* weights, Panels destination, Index panel);
   float (*maximum)(const float* values, Index count);  // NaN if any value is NaN or +infinity.
   void (*exponentials)(const float* values, Index count, float shift, float scale, float* results);
   void (*random_bits)(std::uint64_t seed, std::uint32_t position, Index count, std::uint32_t* bits);

@@ -7,14 +7,14 @@ namespace draftline {
 
 class Matrix {
  public:
-  Matrix(const Bf16* weights, Index outputs, Index inputs, int threads);
+  Matrix(const Kernels& kernels, const Bf16* weights, Index outputs, Index inputs, Index bits, int threads);
 
   const Panels& panels() const { return panels_; }
   void read_row(Index output, float* row) const;
 
  private:
-  Pages<Bf16Pair> storage_;
   Panels panels_;
+  Pages<Word> storage_;
 };
 
 }  // namespace draftline

@@ -78,10 +78,12 @@ auto sample_rows(const nb::ndarray<float, nb::ndim<2>, nb::device::cpu>& logits,
 void bind_storage(nb::module_& module) {
   nb::class_<Matrix>(module, "Matrix")
       .def("__init__",
-           [](Matrix* self, const Array<Bf16, 2>& bits, int threads) {
-             require(bits.size() > 0 && threads > 0, "a matrix needs weights and a thread");
+           [](Matrix* self, const Array<Bf16, 2>& weights, Index bits, const std::string& isa, int threads) {
+             require(weights.size() > 0 && threads > 0, "a matrix needs weights and a thread");
+             require(bits == 16 || bits == 8 || bits == 4, "a weight has 16, 8 or 4 bits");
              const nb::gil_scoped_release released;
-             new (self) Matrix(bits.data(), Index(bits.shape(0)), Index(bits.shape(1)), threads);
+             new (self) Matrix(kernels_for(isa), weights.data(), Index(weights.shape(0)),
+                               Index(weights.shape(1)), bits, threads);
            })
       .def_prop_ro("outputs", [](const Matrix& self) { return self.panels().outputs; })
       .def_prop_ro("inputs", [](const Matrix& self) { return self.panels().inputs; });

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <bit>
+#include <numeric>
 
 #include "require.h"
 
@@ -18,13 +19,47 @@ StepPlan Planner::plan(const Step& step) {
     resolve(step.block_tables.subspan(r * table_size, table_size), step.lengths[r]);
   }
   requests_.clear();
-  for (Index r = 0; r < count; ++r) {
-    requests_.push_back({step.row_starts[r], step.row_starts[r + 1] - step.row_starts[r],
-                         runs_.data() + starts[r].first, values_.data() + starts[r].second});
+  for (const auto& [runs, values] : starts)
+    requests_.push_back({runs_.data() + runs, values_.data() + values});
+  form_cohorts(step);
+  return {step.token_ids.data(), step.positions.data(),   step.slots.data(),
+          step.visible.data(),   step.output_rows.data(), step.masks.data(),
+          cohorts_.data(),       std::ssize(cohorts_),    std::ranges::max(step.lengths)};
+}
+
+// A cohort's common start is read once for a whole tile of queries, and the rest once for each query.
+// So a request joins only if most of it is shared.
+void Planner::form_cohorts(const Step& step) {
+  const Index table_size = std::ssize(step.block_tables) / std::ssize(step.lengths);
+  std::vector<Index> order(step.lengths.size());
+  std::iota(order.begin(), order.end(), 0);
+  std::ranges::sort(order, std::ranges::lexicographical_compare,
+                    [&](Index r) { return step.block_tables.subspan(r * table_size, table_size); });
+  rows_.clear();
+  rows_.reserve(step.token_ids.size());
+  cohorts_.clear();
+  Index leader = 0, longest = 0;
+  for (const Index r : order) {
+    const Index runs = cohorts_.empty() ? 0 : std::min(cohorts_.back().shared_runs, shared_runs(leader, r));
+    longest = std::max(longest, Index{step.lengths[r]});
+    if (Index{requests_[r].runs[runs].offset} * 2 > longest) {
+      cohorts_.back().shared_runs = runs;
+    } else {
+      cohorts_.push_back({rows_.data() + rows_.size(), 0, shared_runs(r, r)});
+      leader = r;
+      longest = step.lengths[r];
+    }
+    for (Index row = step.row_starts[r]; row < step.row_starts[r + 1]; ++row)
+      rows_.push_back({row, &requests_[r]});
+    cohorts_.back().row_count += step.row_starts[r + 1] - step.row_starts[r];
   }
-  return {step.token_ids.data(),         step.positions.data(), step.slots.data(), step.visible.data(),
-          step.output_rows.data(),       step.masks.data(),     requests_.data(),  count,
-          std::ranges::max(step.lengths)};
+}
+
+Index Planner::shared_runs(Index first, Index second) const {
+  const KeyRun *mine = requests_[first].runs, *theirs = requests_[second].runs;
+  Index count = 0;
+  while (mine[count].count > 0 && mine[count] == theirs[count]) ++count;
+  return count;
 }
 
 void Planner::check_rows(const Step& step) const {

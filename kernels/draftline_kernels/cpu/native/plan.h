@@ -27,9 +27,13 @@ class Planner {
  private:
   void check_rows(const Step& step) const;
   void resolve(Step::Ints table, Index length);
+  void form_cohorts(const Step& step);
+  Index shared_runs(Index first, Index second) const;
 
   const Cache& cache_;
   std::vector<RequestPlan> requests_;
+  std::vector<RowPlan> rows_;
+  std::vector<Cohort> cohorts_;
   std::vector<KeyRun> runs_;
   std::vector<Index> values_;
 };

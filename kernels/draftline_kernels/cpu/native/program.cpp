@@ -34,10 +34,10 @@ void Program::linear(View x, const Matrix& weight, std::optional<Floats> bias, V
   require_same_rows(x, y);
   require(x.width == panels.inputs && y.width == panels.outputs, "linear: the widths do not fit the weight");
   require(!bias || std::ssize(*bias) == y.width, "linear: the bias does not fit the weight");
-  widest_input_ = std::max(widest_input_, round_up(x.width, kLanes));
-  record({x, y}, [=, this] {
-    kernels_.linear(rows(x), panels, bias ? bias->data() : nullptr, rows(y), scratch_->data());
-  });
+  widest_input_ = std::max(widest_input_, round_up(x.width, Panels::kGroup));
+  const auto multiply = panels.bits == 16 ? kernels_.linear : kernels_.integer_linear;
+  record({x, y},
+         [=, this] { multiply(rows(x), panels, bias ? bias->data() : nullptr, rows(y), scratch_->data()); });
 }
 
 void Program::rms_norm(View x, std::optional<View> addend, Floats weight, float epsilon, View y) {

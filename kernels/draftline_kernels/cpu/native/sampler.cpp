@@ -13,6 +13,7 @@ namespace draftline {
 namespace {
 
 constexpr std::int32_t kNoToken = -1;
+constexpr std::int32_t kStretch = 128;  // Tokens that are skipped together when none of them matters.
 
 // A score this far behind the best adds nothing to the confidences that steer a tree.
 constexpr double kNegligible = 12;
@@ -44,6 +45,10 @@ class RowSampler {
     double floor = -HUGE_VAL;                           // A score below this changes nothing.
     const double least_best = temperature * gumbel(0);  // The highest logit scores no less.
     for (std::int32_t token = 0; token < vocabulary_; ++token) {
+      if (token % kStretch == 0 && best_possible(logits, token, temperature) - highest < floor) {
+        token += kStretch - 1;
+        continue;
+      }
       if (logits[token] < lowest) continue;
       double score = double{logits[token]} - highest;
       if (score + (temperature > 0 ? temperature * gumbel_bound(bits_[token]) : 0) < floor) continue;
@@ -59,6 +64,14 @@ class RowSampler {
   }
 
  private:
+  // No token of the stretch that starts here has a higher sum of logit and noise.
+  double best_possible(const float* logits, Index first, double temperature) const {
+    const Index count = std::min(Index{kStretch}, vocabulary_ - first);
+    std::uint32_t bits = 0;
+    for (Index i = 0; temperature > 0 && i < count; ++i) bits = std::max(bits, bits_[first + i]);
+    return kernels_.maximum(logits + first, count) + temperature * gumbel_bound(bits);
+  }
+
   const float* adjust(const float* row, const Draw& draw) {
     if (draw.adjusted.empty()) return row;
     adjusted_.assign(row, row + vocabulary_);

@@ -72,34 +72,43 @@ inline float exponentiate(float* scores, Index count, float scale) {
   return sum_of(total);
 }
 
-// Attention for `Count` queries of one request that share a cache head.
+// Attention for `Count` queries of one cohort that share a cache head.
 template <Index Count>
 class QueryTile {
  public:
   struct Query {
+    const RequestPlan* request;
     const float* input;
     float* output;
     Index visible;
     std::uint64_t mask;
+
+    Index length() const { return visible + (mask ? kMaskBits - __builtin_clzll(mask) : 0); }
   };
 
-  QueryTile(const RequestPlan& request, CacheLayer cache, Index head, Index longest, float* scratch)
-      : request_(request),
-        cache_(cache),
+  QueryTile(CacheLayer cache, Index head, Index longest, float* scratch)
+      : cache_(cache),
         head_(cache.head(head)),
         packed_(reinterpret_cast<Input*>(scratch)),
         sums_(scratch + Count * cache.key_room()),
         scores_{sums_ + Count * cache.value_room(), Count, longest, Rows::stride_for(longest)} {}
 
-  void attend(const Query (&queries)[Count], float scale) const {
+  void attend(const Query (&queries)[Count], Index shared_runs, float scale) const {
+    const RequestPlan& first = *queries[0].request;
+    const bool is_one_request = queries[Count - 1].request == &first;
     Index common = queries[0].visible, length = 0;
     for (Index i = 0; i < Count; ++i) {
-      const Query& query = queries[i];
-      pack_row(query.input, cache_.key_width, i, Count, packed_);
-      common = std::min(common, query.visible);
-      length = std::max(length, query.visible + (query.mask ? kMaskBits - __builtin_clzll(query.mask) : 0));
+      pack_row(queries[i].input, cache_.key_width, i, Count, packed_);
+      common = std::min(common, queries[i].visible);
+      length = std::max(length, queries[i].length());
     }
-    score(length);
+    if (!is_one_request) length = std::min(length, Index{first.runs[shared_runs].offset});
+    common = std::min(common, length);
+    score<Count>(0, first.runs, length);
+    for (Index i = 0; i < Count && !is_one_request; ++i) {
+      pack_row(queries[i].input, cache_.key_width, 0, 1, packed_);
+      score<1>(i, queries[i].request->runs + shared_runs, queries[i].length());
+    }
 
     float totals[Count];
     for (Index i = 0; i < Count; ++i) {
@@ -109,25 +118,26 @@ class QueryTile {
     }
 
     std::memset(sums_, 0, Count * cache_.value_room() * sizeof(float));
-    weighted(0, 0, request_.values, common).template add<Count>();
+    weighted(0, 0, first.values, common).template add<Count>();
     for (Index i = 0; i < Count; ++i) finish(i, queries[i], common, totals[i]);
   }
 
  private:
   // A panel is scored whole. The lanes of other slots may hold anything, and are dropped.
-  void score(Index length) const {
-    for (const KeyRun* run = request_.runs; run->offset < length; ++run) {
-      float lanes[Count][kLanes];
+  template <Index Packed>
+  void score(Index first_query, const KeyRun* run, Index length) const {
+    for (; run->offset < length; ++run) {
+      float lanes[Packed][kLanes];
       const bool whole = run->count == kLanes;
-      multiply<Count, 1, 1>({.inputs = packed_,
-                             .groups = cache_.key_room() / kLanes,
-                             .weights = panel(run[0]),
-                             .sums = whole ? scores_[0] + run->offset : lanes[0],
-                             .sums_row_stride = whole ? scores_.stride : kLanes,
-                             .ahead = panel(run[1]),
-                             .ahead_step = kLanes});
-      for (Index i = 0; i < Count && !whole; ++i) {
-        std::memcpy(scores_[i] + run->offset, lanes[i] + run->lane, run->count * sizeof(float));
+      multiply<Packed, 1, 1>({.inputs = packed_,
+                              .groups = cache_.key_room() / kLanes,
+                              .weights = panel(run[0]),
+                              .sums = whole ? scores_[first_query] + run->offset : lanes[0],
+                              .sums_row_stride = whole ? scores_.stride : kLanes,
+                              .ahead = panel(run[1]),
+                              .ahead_step = kLanes});
+      for (Index i = 0; i < Packed && !whole; ++i) {
+        std::memcpy(scores_[first_query + i] + run->offset, lanes[i] + run->lane, run->count * sizeof(float));
       }
     }
   }
@@ -138,10 +148,12 @@ class QueryTile {
 
   // Adds the values that only this query sees, and writes its result.
   void finish(Index i, const Query& query, Index common, float total) const {
+    const Index* values = query.request->values;
     Index nodes[kMaskBits], node_count = 0;
-    for_each_node(query, [&](Index offset) { nodes[node_count++] = request_.values[offset]; });
-    weighted(i, common, request_.values + common, query.visible - common).template add<1>();
-    weighted(i, query.visible, nodes, node_count).template add<1>();
+    for_each_node(query, [&](Index offset) { nodes[node_count++] = values[offset]; });
+    if (query.visible > common)
+      weighted(i, common, values + common, query.visible - common).template add<1>();
+    if (node_count > 0) weighted(i, query.visible, nodes, node_count).template add<1>();
     const float* sums = sums_ + i * cache_.value_room();
     for (Index column = 0; column < cache_.value_width; ++column) query.output[column] = sums[column] / total;
   }
@@ -158,7 +170,6 @@ class QueryTile {
     }
   }
 
-  const RequestPlan& request_;
   CacheLayer cache_;
   const Bf16* head_;
   Input* packed_;
@@ -168,9 +179,9 @@ class QueryTile {
 
 void attend(const StepPlan& step, Rows queries, CacheLayer cache, float scale, Rows y, float* own_scratch) {
   const Index group = queries.width / cache.key_width / cache.heads;
-  for (Index r = 0; r < step.request_count; ++r) {
-    const RequestPlan& request = step.requests[r];
-    const Index count = request.rows * group, tiles = ceil_div(count, kTileRows);
+  for (Index index = 0; index < step.cohort_count; ++index) {
+    const Cohort& cohort = step.cohorts[index];
+    const Index count = cohort.row_count * group, tiles = ceil_div(count, kTileRows);
 #pragma omp for schedule(dynamic) nowait
     for (Index task = 0; task < cache.heads * tiles; ++task) {
       const Index head = task / tiles, first = task % tiles * kTileRows;
@@ -178,12 +189,12 @@ void attend(const StepPlan& step, Rows queries, CacheLayer cache, float scale, R
         constexpr Index kCount = decltype(constant)::value;
         typename QueryTile<kCount>::Query tile[kCount];
         for (Index i = 0; i < kCount; ++i) {
-          const Index row = request.first_row + (first + i) / group;
+          const auto [row, request] = cohort.rows[(first + i) / group];
           const Index query_head = head * group + (first + i) % group;
-          tile[i] = {queries[row] + query_head * cache.key_width, y[row] + query_head * cache.value_width,
-                     step.visible[row], step.masks[row]};
+          tile[i] = {request, queries[row] + query_head * cache.key_width,
+                     y[row] + query_head * cache.value_width, step.visible[row], step.masks[row]};
         }
-        QueryTile<kCount>(request, cache, head, step.longest, own_scratch).attend(tile, scale);
+        QueryTile<kCount>(cache, head, step.longest, own_scratch).attend(tile, cohort.shared_runs, scale);
       });
     }
   }

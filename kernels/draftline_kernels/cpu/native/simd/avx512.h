@@ -27,6 +27,11 @@ struct Vec {
     return {_mm512_castsi512_ps(_mm512_and_si512(_mm512_set1_epi32(-65536), _mm512_loadu_si512(p)))};
   }
 
+  Quarters quarters() const {
+    return {_mm512_castps512_ps128(lanes), _mm512_extractf32x4_ps(lanes, 1), _mm512_extractf32x4_ps(lanes, 2),
+            _mm512_extractf32x4_ps(lanes, 3)};
+  }
+
   // Moves each lane's low bits into the exponent.
   Vec as_exponent() const { return shifted<23>(_mm512_castps_si512(lanes)); }
 
@@ -43,6 +48,37 @@ inline Vec operator/(Vec a, Vec b) { return {_mm512_div_ps(a.lanes, b.lanes)}; }
 inline Vec max(Vec a, Vec b) { return {_mm512_max_ps(a.lanes, b.lanes)}; }
 inline Vec min(Vec a, Vec b) { return {_mm512_min_ps(a.lanes, b.lanes)}; }
 inline Vec fma(Vec a, Vec b, Vec c) { return {_mm512_fmadd_ps(a.lanes, b.lanes, c.lanes)}; }
+
+inline void store_low_bytes(Vec first, Vec second, void* p) {
+  _mm_storeu_si128(static_cast<__m128i*>(p), _mm512_cvtepi32_epi8(_mm512_castps_si512(first.lanes)));
+  _mm_storeu_si128(static_cast<__m128i*>(p) + 1, _mm512_cvtepi32_epi8(_mm512_castps_si512(second.lanes)));
+}
+
+// Four inputs' levels for each of 16 outputs.
+struct Levels {
+  __m512i bytes;
+
+  template <int Bits>
+  static Levels load(const Word* p, bool high_halves) {
+    const __m512i line = _mm512_loadu_si512(p);
+    if (Bits == 8) return {line};
+    return {_mm512_and_si512(high_halves ? _mm512_srli_epi16(line, 4) : line, _mm512_set1_epi8(15))};
+  }
+};
+
+// Exact sums of `(level - middle) * input` over one group. `correction` is `-middle` times its inputs' sum.
+template <int Bits>
+struct Products {
+  static constexpr Index kRows = 4, kPanels = 2;  // As many as fit in the registers.
+
+  __m512i sums;
+
+  static Products start(std::int32_t correction) { return {_mm512_set1_epi32(correction)}; }
+  void add(Levels levels, std::int32_t inputs) {
+    sums = _mm512_dpbusd_epi32(sums, levels.bytes, _mm512_set1_epi32(inputs));
+  }
+  Vec finish(std::int32_t /*correction*/) const { return {_mm512_cvtepi32_ps(sums)}; }
+};
 
 #ifdef DRAFTLINE_BF16_DOT
 inline void store_rounded(Vec x, Bf16* p) {

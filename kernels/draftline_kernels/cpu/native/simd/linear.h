@@ -106,9 +106,7 @@ class Product {
     }
   }
 
-  const Bf16Pair* at(Index panel, Index input) const {
-    return weight_.data + weight_.index(panel * kLanes, input);
-  }
+  const Bf16Pair* at(Index panel, Index input) const { return weight_.word(panel * kLanes, input); }
 
   static void multiply_any(Index rows, Index width, const Tile& tile) {
     with_constant<kTileRows>(rows, [&](auto constant) {
@@ -135,10 +133,7 @@ void linear(Rows x, Panels weight, const float* bias, Rows y, float* shared_scra
   for (Index task = 0; task < tasks; ++task) {
     const Range panels = product.task_panels(task, tasks);
     product.compute(panels);
-    for (Index row = 0; bias != nullptr && row < y.count; ++row) {
-      for (Index i = panels.first * kLanes; i < std::min(panels.last * kLanes, y.width); ++i)
-        y[row][i] += bias[i];
-    }
+    add_bias(bias, y, panels.first, panels.last);
   }
 }
 

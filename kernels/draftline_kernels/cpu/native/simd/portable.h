@@ -20,16 +20,15 @@ constexpr Index kAccumulators = 2;
 constexpr Index kSpareVectors = 1;
 constexpr Index kTileRows = kAccumulators;
 
-using Floats = float __attribute__((vector_size(16)));
 using Words = std::uint32_t __attribute__((vector_size(16)));
 using Halves = Bf16 __attribute__((vector_size(8)));
 
 struct Vec {
-  Floats quarters[4];
+  Floats4 parts[4];
 
   template <class Quarter>
   static Vec of(Quarter quarter) {
-    return {{(Floats)quarter(0), (Floats)quarter(1), (Floats)quarter(2), (Floats)quarter(3)}};
+    return {{(Floats4)quarter(0), (Floats4)quarter(1), (Floats4)quarter(2), (Floats4)quarter(3)}};
   }
   template <class Quarter, class Element>
   static Quarter read(const Element* p, Index quarter) {
@@ -39,13 +38,13 @@ struct Vec {
   }
 
   static Vec all(float x) {
-    return of([x](int) { return Floats{x, x, x, x}; });
+    return of([x](int) { return Floats4{x, x, x, x}; });
   }
   static Vec load(const float* p) {
-    return of([p](int i) { return read<Floats>(p, i); });
+    return of([p](int i) { return read<Floats4>(p, i); });
   }
   void store(float* p) const {
-    for (Index i = 0; i < 4; ++i) std::memcpy(p + 4 * i, &quarters[i], sizeof(Floats));
+    for (Index i = 0; i < 4; ++i) std::memcpy(p + 4 * i, &parts[i], sizeof(Floats4));
   }
 
   static Vec load(const Bf16* p) {
@@ -58,12 +57,14 @@ struct Vec {
     return of([p](int i) { return read<Words>(p, i) & 0xFFFF0000U; });
   }
 
+  Quarters quarters() const { return {parts[0], parts[1], parts[2], parts[3]}; }
+
   // Moves each lane's low bits into the exponent.
   Vec as_exponent() const {
-    return of([this](int i) { return (Words)quarters[i] << 23; });
+    return of([this](int i) { return (Words)parts[i] << 23; });
   }
 
-  Floats operator[](int quarter) const { return quarters[quarter]; }
+  Floats4 operator[](int quarter) const { return parts[quarter]; }
 };
 
 inline Vec operator+(Vec a, Vec b) {
@@ -92,6 +93,49 @@ inline Vec fma(Vec a, Vec b, Vec c) {
   return a * b + c;
 #endif
 }
+
+inline void store_low_bytes(Vec first, Vec second, void* p) {
+  auto* bytes = static_cast<std::uint8_t*>(p);
+  for (int i = 0; i < kLanes; ++i) {
+    bytes[i] = ((Words)first[i / 4])[i % 4];
+    bytes[kLanes + i] = ((Words)second[i / 4])[i % 4];
+  }
+}
+
+// Four inputs' levels for each of 16 outputs.
+struct Levels {
+  Vec inputs[4];
+
+  template <int Bits>
+  static Levels load(const Word* p, bool high_halves) {
+    using Ints = std::int32_t __attribute__((vector_size(16)));
+    const auto input = [&](int byte) {
+      return Vec::of([&](int i) {
+        const Words levels =
+            Vec::read<Words>(p, i) >> (8 * byte + (high_halves ? 4 : 0)) & ((1U << Bits) - 1);
+        return __builtin_convertvector((Ints)levels, Floats4);
+      });
+    };
+    return {{input(0), input(1), input(2), input(3)}};
+  }
+};
+
+// Exact sums of `(level - middle) * input` over one group: they stay below 2^24, so floats hold them.
+// `correction` is `-middle` times its inputs' sum.
+template <int Bits>
+struct Products {
+  static constexpr Index kRows = 2, kPanels = 1;
+
+  Vec sums;
+
+  static Products start(std::int32_t correction) { return {Vec::all(static_cast<float>(correction))}; }
+  void add(const Levels& levels, std::int32_t inputs) {
+    for (int i = 0; i < 4; ++i) {
+      sums = fma(levels.inputs[i], Vec::all(static_cast<std::int8_t>(inputs >> 8 * i)), sums);
+    }
+  }
+  Vec finish(std::int32_t /*correction*/) const { return sums; }
+};
 
 }  // namespace
 }  // namespace draftline

@@ -1,6 +1,8 @@
 // Compiled once for each instruction set, with DRAFTLINE_TABLE naming its table of kernels.
 #include "attention.h"
+#include "integer_linear.h"
 #include "linear.h"
+#include "quantize.h"
 #include "rowwise.h"
 #include "vocabulary.h"
 
@@ -8,7 +10,8 @@ namespace draftline {
 
 extern const Kernels DRAFTLINE_TABLE;
 const Kernels DRAFTLINE_TABLE = {
-    linear, rms_norm, gated_silu, rotate_and_store, attend, maximum, exponentials, random_bits,
+    linear, integer_linear, rms_norm, gated_silu,   rotate_and_store,
+    attend, quantize,       maximum,  exponentials, random_bits,
 };
 
 }  // namespace draftline

@@ -22,6 +22,9 @@ namespace {
 
 constexpr float kInfinity = std::numeric_limits<float>::infinity();
 
+// Adding 1.5 * 2^23 rounds a small number to a whole one, and leaves that in the low bits.
+constexpr float kRounder = 12582912.0F;
+
 // Loads up to 16 of the `count` floats at `p`; `filler` stands in for the rest.
 inline Vec load_some(const float* p, Index count, float filler = 0) {
   if (count >= kLanes) return Vec::load(p);
@@ -37,29 +40,27 @@ inline void store_some(Vec x, float* p, Index count) {
   std::memcpy(p, lanes, count * sizeof(float));
 }
 
+// Halves the lanes again and again, which is the same order on every instruction set.
 template <class Combine>
 float fold(Vec x, Combine combine) {
-  float lanes[kLanes];
-  x.store(lanes);
-  for (Index half = kLanes / 2; half > 0; half /= 2) {
-    for (Index i = 0; i < half; ++i) lanes[i] = combine(lanes[i], lanes[i + half]);
-  }
-  return lanes[0];
+  const auto [a, b, c, d] = x.quarters();
+  const Floats4 four = combine(combine(a, c), combine(b, d));
+  const Floats4 two = combine(four, Floats4{four[2], four[3], four[2], four[3]});
+  return combine(two[0], two[1]);
 }
 
 inline float sum_of(Vec x) {
-  return fold(x, [](float a, float b) { return a + b; });
+  return fold(x, [](auto a, auto b) { return a + b; });
 }
 
 inline float max_of(Vec x) {
-  return fold(x, [](float a, float b) { return a > b ? a : b; });
+  return fold(x, [](auto a, auto b) { return a > b ? a : b; });
 }
 
 // Clamped to e^-60 and e^60, which keeps slow subnormal numbers out of later products. NaN stays NaN.
 inline Vec exp(Vec x) {
   x = min(Vec::all(60), max(Vec::all(-60), x));
-  // Adding 1.5 * 2^23 rounds to a whole number, and leaves it, with the exponent's bias, in the low bits.
-  const Vec rounder = Vec::all(12582912.0F + 127);
+  const Vec rounder = Vec::all(kRounder + 127);  // With the exponent's bias.
   const Vec biased = fma(x, Vec::all(1.44269504F), rounder);
   const Vec whole = biased - rounder;
   // ln 2 in two parts, the first with few enough bits that its product is exact.
@@ -76,6 +77,13 @@ inline Bf16 to_bf16(float x) {
   std::uint32_t bits = 0;
   std::memcpy(&bits, &x, sizeof bits);
   return x == x ? (bits + 0x7FFF + (bits >> 16 & 1)) >> 16 : 0x7FC0;
+}
+
+inline void add_bias(const float* bias, Rows y, Index first_panel, Index last_panel) {
+  for (Index row = 0; bias != nullptr && row < y.count; ++row) {
+    for (Index i = first_panel * kLanes; i < std::min(last_panel * kLanes, y.width); ++i)
+      y[row][i] += bias[i];
+  }
 }
 
 // Calls `body` with `n`, from 1 to `Most`, as a compile-time constant.

@@ -25,7 +25,6 @@ void exponentials(const float* values, Index count, float shift, float scale, fl
 
 // Philox4x32-10 (Salmon et al., 2011). Writes `count` words, rounded up to a multiple of four.
 void random_bits(std::uint64_t seed, std::uint32_t position, Index count, std::uint32_t* bits) {
-  using Word = std::uint32_t;
   const Index counters = ceil_div(count, 4);
   for (Index i = 0; i < counters; ++i) {
     Word c0 = i, c1 = position, c2 = 0, c3 = 0, k0 = seed, k1 = seed >> 32;

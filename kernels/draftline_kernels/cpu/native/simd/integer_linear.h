@@ -1,0 +1,150 @@
+// Activations times an 8-bit or 4-bit weight.
+//
+// Each row is rounded to 8 bits, with a scale for each group of inputs, so a group's sum is an exact
+// integer. One group of weights stays in registers while every row passes it. The weights thus stream
+// from memory once, for one row as for a prompt.
+#pragma once
+
+#include <omp.h>
+
+#include "vec.h"
+
+namespace draftline {
+namespace {
+
+constexpr Index kGroup = Panels::kGroup;
+constexpr Index kGroupsAhead = 6;
+constexpr Index kTaskStrips = 4;
+constexpr Index kRoundedRows = 8;
+
+// One row's inputs of one group. They are laid out as [group][row].
+struct InputGroup {
+  std::int32_t quads[kGroup / 4];  // Four signed bytes each.
+  float scale;
+  std::int32_t correction;
+};
+
+inline void round_group(const float* x, Index count, Index middle, InputGroup& group) {
+  const Vec first = load_some(x, count), second = load_some(x + kLanes, count - kLanes), zero = Vec::all(0);
+  const float peak = max_of(max(max(first, second), zero - min(first, second)));
+  const Vec inverse = Vec::all(127 / std::max(peak, 1e-30F)), rounder = Vec::all(kRounder);
+  const Vec low = fma(first, inverse, rounder), high = fma(second, inverse, rounder);
+  store_low_bytes(low, high, group.quads);
+  // If an input is not a number, neither is the sum, and the scale passes that on.
+  const float sum = sum_of((low - rounder) + (high - rounder));
+  group.scale = sum == sum ? peak * (1.0F / 127) : sum;
+  group.correction = sum == sum ? static_cast<std::int32_t>(-middle * static_cast<Index>(sum)) : 0;
+}
+
+// One group of the weights of `Width` panels.
+template <int Bits, Index Width>
+class WeightGroup {
+ public:
+  [[gnu::always_inline]] WeightGroup(const Word* words, const Bf16* scales, const Panels& layout,
+                                     Index apart) {
+#pragma GCC unroll 2
+    for (Index panel = 0; panel < Width; ++panel) {
+      const Bf16* panel_scales = scales + panel * apart * layout.groups() * kLanes;
+      __builtin_prefetch(panel_scales + kGroupsAhead * kLanes);
+      scales_[panel] = Vec::load(panel_scales);
+#pragma GCC unroll 8
+      for (Index quad = 0; quad < kQuads; ++quad) {
+        const Index line = quad * Bits / 8;
+        const Word* address = words + panel * apart * layout.panel_size() +
+                              line % Panels::kPlanes * layout.plane_size() + line / Panels::kPlanes * kLanes;
+        const bool high_halves = Bits == 4 && quad % 2 == 1;
+        if (!high_halves) __builtin_prefetch(address + kGroupsAhead * 2 * kLanes);
+        levels_[quad][panel] = Levels::load<Bits>(address, high_halves);
+      }
+    }
+  }
+
+  template <Index Count>
+  [[gnu::always_inline]] void add_to(float* sums, Index row_stride, Index panel_stride,
+                                     const InputGroup* rows) const {
+    Products<Bits> products[Count * Width];
+#pragma GCC unroll 8
+    for (Index i = 0; i < Count * Width; ++i) products[i] = Products<Bits>::start(rows[i / Width].correction);
+#pragma GCC unroll 8
+    for (Index quad = 0; quad < kQuads; ++quad) {
+#pragma GCC unroll 8
+      for (Index i = 0; i < Count * Width; ++i)
+        products[i].add(levels_[quad][i % Width], rows[i / Width].quads[quad]);
+    }
+#pragma GCC unroll 8
+    for (Index i = 0; i < Count * Width; ++i) {
+      const InputGroup& row = rows[i / Width];
+      float* sum = sums + i / Width * row_stride + i % Width * panel_stride;
+      fma(products[i].finish(row.correction), scales_[i % Width] * Vec::all(row.scale), Vec::load(sum))
+          .store(sum);
+    }
+  }
+
+ private:
+  static constexpr Index kQuads = kGroup / 4;
+
+  Levels levels_[kQuads][Width];
+  Vec scales_[Width];
+};
+
+// `Width` panels, `apart` panels from each other, so that each stream runs on from one call to the next.
+template <int Bits, Index Width>
+[[gnu::noinline]] void multiply_strip(const InputGroup* inputs, const Panels weight, Index panel, Index apart,
+                                      const Rows y) {
+  constexpr Index kRows = Products<Bits>::kRows;
+  float* sums = y.data + panel * kLanes;
+  for (Index i = 0; i < y.count * Width; ++i)
+    Vec::all(0).store(sums + i / Width * y.stride + i % Width * apart * kLanes);
+
+  const Word* words = weight.word(panel * kLanes, 0);
+  const Bf16* scales = weight.scale(panel * kLanes, 0);
+  for (Index group = 0; group < weight.groups(); ++group, inputs += y.count) {
+    const WeightGroup<Bits, Width> held(words + group * Bits / Panels::kPlanes * kLanes,
+                                        scales + group * kLanes, weight, apart);
+    Index row = 0;
+    for (; row + kRows <= y.count; row += kRows) {
+      held.template add_to<kRows>(sums + row * y.stride, y.stride, apart * kLanes, inputs + row);
+    }
+    for (; row < y.count; ++row)
+      held.template add_to<1>(sums + row * y.stride, y.stride, apart * kLanes, inputs + row);
+  }
+}
+
+template <int Bits>
+void multiply_panels(const InputGroup* inputs, Panels weight, Index first, Index last, Rows y) {
+  constexpr Index kWidth = Products<Bits>::kPanels;
+  const Index apart = (last - first) / kWidth;
+  for (Index panel = first; panel < first + apart; ++panel)
+    multiply_strip<Bits, kWidth>(inputs, weight, panel, apart, y);
+  for (Index panel = first + kWidth * apart; panel < last; ++panel)
+    multiply_strip<Bits, 1>(inputs, weight, panel, 0, y);
+}
+
+void integer_linear(Rows x, Panels weight, const float* bias, Rows y, float* shared_scratch) {
+  if (x.count == 0) return;
+  const Index threads = omp_get_num_threads(), groups = weight.groups(), pairs = ceil_div(weight.count(), 2);
+  auto* inputs = reinterpret_cast<InputGroup*>(shared_scratch);
+  // A few rows at a time, so that both the reads and the writes run along cache lines.
+#pragma omp for schedule(static) collapse(2)
+  for (Index first = 0; first < x.count; first += kRoundedRows) {
+    for (Index group = 0; group < groups; ++group) {
+      for (Index row = first; row < std::min(first + kRoundedRows, x.count); ++row) {
+        round_group(x[row] + group * kGroup, x.width - group * kGroup, weight.middle(),
+                    inputs[group * x.count + row]);
+      }
+    }
+  }
+
+  // Few rows stream best in long runs. Many rows take long enough for a stalled thread to matter.
+  const Index tasks = x.count <= kMaxTileRows ? threads : round_up(ceil_div(pairs, kTaskStrips), threads);
+#pragma omp for schedule(dynamic)
+  for (Index task = 0; task < tasks; ++task) {
+    const Index first = pairs * task / tasks * 2,
+                last = std::min(pairs * (task + 1) / tasks * 2, weight.count());
+    (weight.bits == 8 ? multiply_panels<8> : multiply_panels<4>)(inputs, weight, first, last, y);
+    add_bias(bias, y, first, last);
+  }
+}
+
+}  // namespace
+}  // namespace draftline

@@ -1,0 +1,48 @@
+"""How weights are rounded to 8 or 4 bits. The cpu backend has its own kernel for the same rule.
+
+Each group of 32 inputs of one output has a bf16 scale, and a weight is `(level - middle) * scale`. The
+scale maps the group's largest weight near the lowest level, which is one further from the middle than
+the highest. Of the few places tried, the one with the least squared error wins.
+"""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+GROUP = 32
+PEAK_LEVELS = {8: (-127,), 4: (-8, -7.5, -8.5, -7)}
+CHUNK_WEIGHTS = 2**24  # Rounded at once, which bounds the working memory.
+
+
+class Quantized(NamedTuple):
+    levels: Tensor  # uint8 [outputs, groups, GROUP]
+    scales: Tensor  # bf16 [outputs, groups, 1]
+
+
+def quantize(weight: Tensor, bits: int) -> Quantized:
+    chunks = [_quantize(rows, bits) for rows in weight.split(max(1, CHUNK_WEIGHTS // weight.shape[1]))]
+    return Quantized(*map(torch.cat, zip(*chunks, strict=True)))
+
+
+def rounded(weight: Tensor, bits: int) -> Tensor:
+    """The values that a weight has once it is quantized."""
+    levels, scales = quantize(weight, bits)
+    return ((levels.float() - 2 ** (bits - 1)) * scales).flatten(1)[:, : weight.shape[1]]
+
+
+def _quantize(weight: Tensor, bits: int) -> Quantized:
+    groups = functional.pad(weight.bfloat16().float(), (0, -weight.shape[1] % GROUP)).unflatten(
+        1, (-1, GROUP)
+    )
+    lowest, highest = groups.aminmax(dim=2, keepdim=True)
+    peaks, middle = torch.where(highest >= -lowest, highest, lowest), 2 ** (bits - 1)
+
+    def levels_at(scales: Tensor) -> Tensor:
+        return (groups * (1 / scales.float()).clamp(-1e30, 1e30)).clamp(-middle, middle - 1).round()
+
+    tried = torch.stack([(peaks / level).bfloat16() for level in PEAK_LEVELS[bits]])
+    errors = torch.stack([(levels_at(s) * s - groups).square().sum(2, keepdim=True) for s in tried])
+    scales = tried.gather(0, errors.argmin(0, keepdim=True))[0]
+    return Quantized((levels_at(scales) + middle).to(torch.uint8), scales)
