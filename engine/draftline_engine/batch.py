@@ -1,11 +1,12 @@
 """Lays requests' work out as the rows of a step."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
 from draftline_engine.cache.table import BlockTable
+from draftline_engine.costs import Work
 from draftline_engine.tree import Tree
 from draftline_kernels import Step
 
@@ -33,6 +34,10 @@ class Span:
     @property
     def end(self) -> int:
         return self.root_offset + self.nodes.stop
+
+
+def work_of(spans: Iterable[Span]) -> Work:
+    return Work.of((len(span.tokens) + len(span.nodes), len(span.nodes), span.end) for span in spans)
 
 
 def build_step(spans: Sequence[Span]) -> Step:

@@ -2,18 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING
 
-from draftline_engine.batch import Span
+from draftline_engine.batch import Span, work_of
 from draftline_engine.cache.table import BlockTable
+from draftline_engine.costs import Work
 from draftline_engine.limits import Limits
 from draftline_engine.paged_model import PagedModel
 from draftline_engine.request import GenerationDefaults, Request
 from draftline_engine.sampling import Sampler, logprobs_of
 from draftline_engine.scheduler import Scheduler
-from draftline_engine.speculation.drafter import Drafter, DraftOrder
-from draftline_engine.speculation.lookahead import Lookahead
+from draftline_engine.speculation.speculator import Speculator
 from draftline_engine.state import RequestState
 from draftline_engine.stats import Stats
 from draftline_engine.text.tokenizer import Tokenizer
@@ -25,6 +25,9 @@ from draftline_kernels.draw import NO_TOKEN
 if TYPE_CHECKING:
     from torch import Tensor
 
+# While streams are running, a step with a prompt's chunk takes about this many steps of one row.
+SMOOTH_STEP = 8
+
 
 class Engine:
     """Synchronous, and for one thread. `load_engine` makes one."""
@@ -35,18 +38,17 @@ class Engine:
         tokenizer: Tokenizer,
         defaults: GenerationDefaults,
         scheduler: Scheduler,
-        drafter: Drafter,
-        lookahead: Lookahead,
+        speculator: Speculator,
     ) -> None:
         self.target = target
-        self.drafter = drafter
+        self.speculator = speculator
         self.tokenizer = tokenizer
         self.limits = Limits(
             target.context_length, target.vocabulary_size, target.pool.size * target.pool.block_size
         )
         self._defaults = defaults
         self._scheduler = scheduler
-        self._lookahead = lookahead
+        self._lookahead = speculator.lookahead
         self._states: dict[Hashable, RequestState] = {}
         self._proposals: dict[RequestState, int] = {}  # With the depth wanted.
         self._updates: list[Update] = []
@@ -88,9 +90,11 @@ class Engine:
     def step(self) -> list[Update]:
         """Schedule, draft, run the target once, verify, and commit."""
         counts = self._schedule()
-        trees = self._draft([state for state, count in counts.items() if count == state.pending])
+        self._answer_proposals()
+        trees = self._draft(counts)
         spans = {state: _span(state, count, trees.get(state)) for state, count in counts.items()}
         if spans:
+            work = work_of(spans.values())
             logits = self.target.forward(list(spans.values()))
             draws = [d for state, tree in trees.items() for d in state.sampler.draws(tree, range(len(tree)))]
             chosen = [best for (best,) in self.target.backend.sample(logits, draws, 1).token_ids]
@@ -98,6 +102,7 @@ class Engine:
             for state, span in spans.items():
                 rows = slice(row, row := row + len(span.nodes))
                 self._commit(state, span, chosen[rows], logits[rows])
+            self.speculator.learn(work)
         updates, self._updates = self._updates, []
         return updates
 
@@ -130,7 +135,7 @@ class Engine:
             shared_blocks=pool.shared,
             fragmentation=empty_slots / max(1, pool.active * pool.block_size),
             acceptance_rate=self._lookahead.acceptance,
-            lookahead_k=self._lookahead.depth,
+            lookahead_k=self.speculator.depth,
             usage=self._usage,
             offered_by_depth=self._lookahead.offered_by_depth.copy(),
             accepted_by_depth=self._lookahead.accepted_by_depth.copy(),
@@ -155,29 +160,25 @@ class Engine:
         return state
 
     def _schedule(self) -> dict[RequestState, int]:
-        schedule = self._scheduler.schedule()
+        schedule = self._scheduler.schedule(self.speculator.target_costs.rows_within(SMOOTH_STEP))
         for state in schedule.admitted:
             self._count(state, state.leave_queue())
         for state in schedule.preempted:
-            self.drafter.release(state.id)
+            self.speculator.release(state)
         self._preemptions += len(schedule.preempted)
         return schedule.counts
 
-    def _draft(self, ready: Sequence[RequestState]) -> dict[RequestState, Tree]:
-        """A tree for each request whose newest token runs in this step. Also answers proposals."""
-        depth = self._lookahead.depth
-        # Drafting waits until the first token has gone out. The bonus takes the last place in the output.
-        streams = (state for state in ready if state.usage.output_tokens and not state.candidates)
-        depths = {state: min(state.lookahead(depth), state.remaining - 1) for state in streams}
-        orders = {
-            state: DraftOrder(state.id, state.tokens, state.request.cache_salt, state.sampler, depth)
-            for state, depth in (depths | self._proposals).items()
-            if depth > 0
-        }
-        drafted = dict(zip(orders, self.drafter.propose(list(orders.values())), strict=True))
-        for state in list(self._proposals):
-            if tree := drafted[state]:
-                self._answer_proposal(state, tree)
+    def _answer_proposals(self) -> None:
+        for state, tree in self.speculator.propose(self._proposals).items():
+            self._answer_proposal(state, tree)
+
+    def _draft(self, counts: Mapping[RequestState, int]) -> dict[RequestState, Tree]:
+        """A tree for each request whose newest token runs in this step."""
+        ready = [state for state, count in counts.items() if count == state.pending]
+        # Drafting waits until the first token has gone out.
+        streams = [state for state in ready if state.usage.output_tokens and not state.candidates]
+        plain = Work.of((n, n == state.pending, state.table.length + n) for state, n in counts.items())
+        drafted = self.speculator.draft(streams, plain)
         return {state: _fit(state, state.candidates or drafted.get(state)) for state in ready}
 
     def _commit(self, state: RequestState, span: Span, chosen: Sequence[int], logits: Tensor) -> None:
@@ -223,7 +224,7 @@ class Engine:
         del self._states[state.id]
         self._proposals.pop(state, None)
         self._scheduler.remove(state)
-        self.drafter.release(state.id)
+        self.speculator.release(state)
         self._updates.append(state.update(tokens, proposal))
 
 

@@ -9,10 +9,11 @@ from draftline_engine.engine import Engine
 from draftline_engine.errors import LoadError
 from draftline_engine.paged_model import PagedModel
 from draftline_engine.scheduler import Scheduler
-from draftline_engine.settings import EngineSettings
+from draftline_engine.settings import WEIGHT_BITS, EngineSettings
 from draftline_engine.speculation.draft_model import DraftModel
-from draftline_engine.speculation.drafter import Drafter, NoDrafter
-from draftline_engine.speculation.lookahead import Lookahead, parse_policy
+from draftline_engine.speculation.drafter import Drafter
+from draftline_engine.speculation.ngrams import NgramDrafter
+from draftline_engine.speculation.speculator import Speculator
 from draftline_kernels import Backend, BackendError, Precision, create_backend
 from draftline_kernels.host import trim_heap
 
@@ -20,7 +21,7 @@ if TYPE_CHECKING:
     from draftline_engine.models.checkpoint import Checkpoint
 
 CACHE_SHARE = 0.8  # Of the memory left beside the weights and their working space, when the number of blocks is not set.
-CATCH_UP_CHUNKS = 2  # A draft model reads this many prompt budgets in a step.
+MOST_CATCH_UP_CHUNKS = 8  # A draft model reads as many prompt budgets in a step as it is times smaller.
 
 
 def load_engine(settings: EngineSettings | None = None) -> Engine:
@@ -40,9 +41,13 @@ def load_engine(settings: EngineSettings | None = None) -> Engine:
 def assemble_engine(
     settings: EngineSettings, backend: Backend, target: Checkpoint, draft: Checkpoint | None
 ) -> Engine:
+    backends = {
+        target: backend.with_precision(Precision(WEIGHT_BITS.get(settings.weights, 16), target.is_fp16))
+    }
     if draft:
         _check_pair(target, draft)
-    backends = {c: backend.with_precision(Precision(c.is_fp16)) for c in (target, draft) if c}
+        bits = WEIGHT_BITS.get(settings.draft_weights, backend.default_draft_bits)
+        backends[draft] = backend.with_precision(Precision(bits, draft.is_fp16))
     blocks = _count_blocks(settings, backend, backends)
     prompt_budget = settings.prompt_budget or backend.default_prompt_budget
 
@@ -52,14 +57,16 @@ def assemble_engine(
         return PagedModel(model, backends[checkpoint], target.vocabulary_size, blocks, settings.block_size)
 
     paged_target = load(target)
-    drafter: Drafter = DraftModel(load(draft), CATCH_UP_CHUNKS * prompt_budget) if draft else NoDrafter()
+    drafters: list[Drafter] = [] if settings.speculation == "off" else [NgramDrafter()]
+    if draft:
+        chunks = min(max(1, target.shape.parameters // draft.shape.parameters), MOST_CATCH_UP_CHUNKS)
+        drafters.append(DraftModel(load(draft), chunks * prompt_budget))
     return Engine(
         paged_target,
         target.tokenizer,
         target.generation_defaults,
         Scheduler(paged_target.pool, settings.max_running, prompt_budget),
-        drafter,
-        Lookahead(parse_policy(settings.speculation if draft else "off")),
+        Speculator(drafters, settings.speculation),
     )
 
 
@@ -79,8 +86,10 @@ def _count_blocks(settings: EngineSettings, backend: Backend, models: Mapping[Ch
     free = backend.free_memory()
     weights = block = 0
     for checkpoint, holder in models.items():
-        weights += int(holder.weight_bytes * checkpoint.shape.parameters)
-        block += holder.cache_value_bytes * checkpoint.shape.cache_layout.values_per_slot * settings.block_size
+        weights += checkpoint.shape.weight_bytes(holder)
+        block += (
+            holder.cache_value_bytes * checkpoint.shape.cache_layout.values_per_slot * settings.block_size
+        )
     fitting = (free - weights - backend.working_bytes) // block
     if fitting < 2:
         raise LoadError(

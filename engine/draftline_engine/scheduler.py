@@ -10,6 +10,8 @@ from dataclasses import dataclass, field
 from draftline_engine.cache.pool import BlockPool
 from draftline_engine.state import RequestState
 
+LEAST_SMOOTH_BUDGET = 32
+
 
 @dataclass(slots=True)
 class Schedule:
@@ -35,8 +37,12 @@ class Scheduler:
             if state in queue:
                 queue.remove(state)
 
-    def schedule(self) -> Schedule:
+    def schedule(self, smooth_budget: int) -> Schedule:
+        """`smooth_budget` lowers the prompt budget while most requests are streaming, and would stutter."""
         schedule, budget = Schedule(), self._prompt_budget
+        streams = sum(state.usage.output_tokens > 0 for state in self.running)
+        if 2 * streams >= min(len(self.running) + len(self.waiting), self._max_running):
+            budget = min(budget, max(smooth_budget, LEAST_SMOOTH_BUDGET))
         # Preemption shortens the list from the end, and admission lengthens it.
         while len(schedule.counts) < len(self.running) or (budget and self._admit(schedule)):
             state = self.running[len(schedule.counts)]

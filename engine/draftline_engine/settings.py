@@ -7,7 +7,8 @@ from draftline_engine.speculation.lookahead import parse_policy
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 DEFAULT_DRAFT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-WEIGHTS = ("auto",)
+WEIGHT_BITS = {"16bit": 16, "int8": 8, "int4": 4}
+WEIGHTS = ("auto", *WEIGHT_BITS)
 
 
 @dataclass(frozen=True, slots=True)
@@ -18,6 +19,7 @@ class EngineSettings:
     draft_model: str | None = None
     speculation: str = "auto"
     weights: str = "auto"
+    draft_weights: str = "auto"
     backend: str = "auto"
     cpu_isa: str = "auto"
     deterministic: bool = False
@@ -31,8 +33,9 @@ class EngineSettings:
         for name in ("kv_blocks", "block_size", "max_running", "prompt_budget", "threads"):
             if (value := getattr(self, name)) is not None and value < 1:
                 raise LoadError(f"{name} must be at least 1, but is {value}")
-        if self.weights not in WEIGHTS:
-            raise LoadError(f"weights must be {' or '.join(WEIGHTS)}, but is {self.weights!r}")
+        for name in ("weights", "draft_weights"):
+            if (value := getattr(self, name)) not in WEIGHTS:
+                raise LoadError(f"{name} must be one of {', '.join(WEIGHTS)}, but is {value!r}")
         try:
             parse_policy(self.speculation)
         except ValueError as error:

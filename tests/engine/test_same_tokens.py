@@ -1,5 +1,6 @@
 """Promise 1 on real models. Log probabilities are compared too, so the logits must agree to the bit."""
 
+import functools
 from dataclasses import replace
 
 import pytest
@@ -19,10 +20,10 @@ QUESTIONS = [
 ]
 
 
-@pytest.fixture(scope="module")
-def plain():
+@functools.cache
+def plain(weights):
     """The requests, and their answers from an engine with no drafter."""
-    engine = engine_for(SMOL_360M, speculation="off", threads=2)
+    engine = engine_for(SMOL_360M, speculation="off", weights=weights, threads=2)
     requests = [
         request_for(
             engine.tokenizer.encode_chat([Message("user", text)]), 28, logprobs=2, ignore_eos=True, **sampling
@@ -32,25 +33,44 @@ def plain():
     return requests, [run_plain(engine, request).answer for request in requests]
 
 
-@pytest.mark.parametrize(("threads", "speculation"), [(1, "fixed:4"), (2, "ladder")])
-def test_speculation_batching_and_a_warm_cache_change_nothing(plain, threads, speculation):
-    requests, expected = plain
-    engine = engine_for(SMOL_360M, draft_model=SMOL_135M, speculation=speculation, threads=threads)
+@pytest.mark.parametrize(
+    ("weights", "threads", "speculation", "draft_model"),
+    [
+        ("auto", 1, "fixed:4", SMOL_135M),
+        ("auto", 2, "ladder", SMOL_135M),
+        ("auto", 2, "auto", SMOL_135M),
+        ("int8", 1, "auto", SMOL_135M),
+        ("int8", 2, "fixed:5", "none"),
+        ("int4", 2, "auto", SMOL_135M),
+        ("int4", 1, "auto", "none"),
+    ],
+)
+def test_speculation_batching_and_a_warm_cache_change_nothing(weights, threads, speculation, draft_model):
+    requests, expected = plain(weights)
+    engine = engine_for(
+        SMOL_360M, weights=weights, draft_model=draft_model, speculation=speculation, threads=threads
+    )
 
     cold = [run_alone(engine, replace(request, cache_salt=str(i))) for i, request in enumerate(requests)]
     assert [output.answer for output in cold] == expected
-    assert all(output.usage.accepted_tokens and not output.usage.cached_prompt_tokens for output in cold)
+    assert not any(output.usage.cached_prompt_tokens for output in cold)
 
     assert [output.answer for output in run_together(engine, requests)] == expected
+    assert [output.answer for output in run_together(engine, requests)] == expected, "with stored n-grams"
+    assert engine.stats().usage.accepted_tokens > 0
 
     warm = run_together(engine, [replace(request, max_lookahead_k=0) for request in requests])
     assert [output.answer for output in warm] == expected
     assert all(output.usage.cached_prompt_tokens == output.usage.prompt_tokens - 1 for output in warm)
 
 
-@pytest.mark.parametrize("threads", [1, 2])
-def test_preemption_and_small_chunks_change_nothing(plain, threads):
-    requests, expected = plain
-    engine = engine_for(SMOL_360M, draft_model=SMOL_135M, kv_blocks=9, prompt_budget=13, threads=threads)
+@pytest.mark.parametrize(
+    ("weights", "threads", "speculation"),
+    [("auto", 1, "ladder"), ("auto", 2, "auto"), ("int8", 2, "auto"), ("int4", 2, "auto")],
+)
+def test_preemption_and_small_chunks_change_nothing(weights, threads, speculation):
+    requests, expected = plain(weights)
+    settings = {"weights": weights, "threads": threads, "speculation": speculation}
+    engine = engine_for(SMOL_360M, draft_model=SMOL_135M, kv_blocks=9, prompt_budget=13, **settings)
     assert [output.answer for output in run_together(engine, requests)] == expected
     assert engine.stats().preemptions > 0

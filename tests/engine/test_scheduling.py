@@ -43,7 +43,7 @@ def expected_verification(candidates, truth):
     return truth[: accepted + 1], accepted
 
 
-@pytest.mark.parametrize("seed", range(40))
+@pytest.mark.parametrize("seed", range(60))
 def test_random_traffic_gets_the_answers_that_it_would_get_alone(seed):
     generator = random.Random(seed)
     block_size = generator.choice([1, 3, 4, 16])
@@ -52,9 +52,10 @@ def test_random_traffic_gets_the_answers_that_it_would_get_alone(seed):
         block_size=block_size,
         max_running=generator.choice([1, 3, 8]),
         prompt_budget=generator.choice([1, 7, 64]),
-        speculation=generator.choice(["off", "ladder", "fixed:1", "fixed:16"]),
+        speculation=generator.choice(["off", "auto", "auto", "ladder", "fixed:1", "fixed:16"]),
         draft_blocks=-(-generator.choice([30, 400]) // block_size),
     )
+    drafter = engine.speculator.drafters[-1]
     stems = [[generator.randrange(1, VOCABULARY) for _ in range(45)] for _ in range(3)]
     outputs, expected, accepted_counts, cancelled = {}, {}, {}, set()
 
@@ -87,11 +88,11 @@ def test_random_traffic_gets_the_answers_that_it_would_get_alone(seed):
         for update in engine.step():
             outputs[update.request_id].take(update)
         check_accounting(engine.target.pool, [state.table for state in engine._states.values()])
-        check_accounting(engine.drafter.model.pool, engine.drafter._tables.values())
+        check_accounting(drafter.model.pool, drafter._tables.values())
         if len(outputs) == 50 and not engine.has_work:
             break
 
-    assert engine.target.pool.active == engine.drafter.model.pool.active == 0
+    assert engine.target.pool.active == drafter.model.pool.active == 0
     total = Usage()
     for request_id, output in outputs.items():
         total = total.plus(output.usage)

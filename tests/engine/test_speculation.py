@@ -40,7 +40,7 @@ def test_sampling_with_a_bad_drafter_follows_the_target(tiny, tmp_path):
 
 @pytest.mark.parametrize("temperature", [0, 1])
 def test_the_target_as_its_own_drafter_is_always_right_and_climbs_the_ladder(tiny, temperature):
-    engine = engine_for(tiny, draft_model=tiny)
+    engine = engine_for(tiny, draft_model=tiny, draft_weights="16bit")
     assert engine.stats().lookahead_k == 2
     request = request_for(
         random_tokens(20), 60, temperature=temperature, repetition_penalty=1.3, ignore_eos=True
@@ -115,6 +115,6 @@ def test_the_drafter_reads_the_prompt_only_after_the_first_token(tiny):
     engine.add("a", request_for(random_tokens(500), ignore_eos=True))
     while not engine.step():
         pass
-    assert engine.drafter.model.pool.active == 0
+    assert engine.speculator.drafters[-1].model.pool.active == 0
     engine.step()
-    assert engine.drafter.model.pool.active > 0
+    assert engine.speculator.drafters[-1].model.pool.active > 0

@@ -1,12 +1,15 @@
 import random
+from types import SimpleNamespace
 
 from hypothesis import given
 from hypothesis import strategies as st
 
 from draftline_engine import Candidates
 from draftline_engine.limits import MAX_LOOKAHEAD
-from draftline_engine.speculation.growth import BRANCHES, RANKS, Growth
-from draftline_engine.tree import MAX_NODES, Tree
+from draftline_engine.speculation.calibration import Calibration
+from draftline_engine.speculation.draft import Draft
+from draftline_engine.speculation.fixed import BRANCHES, grow_to_depth
+from draftline_engine.tree import Tree
 
 
 @st.composite
@@ -51,15 +54,17 @@ def test_a_cut_keeps_as_much_as_it_may(candidates, depth, size):
 
 
 @given(st.integers(1, MAX_LOOKAHEAD), st.integers())
-def test_growth_gives_the_chain_of_first_choices_and_its_branches(depth, seed):
-    generator, growth = random.Random(seed), Growth(9, depth)
-    while not growth.is_done:
-        rows = len(growth.fed) - growth.first_unfed
-        confidences = [
-            sorted((generator.choice([0, 1, generator.random()]) for _ in range(RANKS)), reverse=True)
-        ]
-        growth.extend([list(range(RANKS))] * rows, confidences * rows)
-    tree = growth.tree()
+def test_a_fixed_tree_is_the_chain_of_first_choices_and_its_branches(depth, seed):
+    generator = random.Random(seed)
+
+    def expand(wanted):
+        for node in wanted[draft]:
+            confidences = sorted(
+                (generator.choice([0, 1, generator.random()]) for _ in range(3)), reverse=True
+            )
+            draft.offer("model", node, dict(enumerate(confidences)))
+
+    draft = Draft(SimpleNamespace(tokens=[9]), depth, Calibration(["model"]))
+    tree = grow_to_depth([draft], SimpleNamespace(name="model", expand=expand))[draft]
     assert (0,) * depth in spellings(tree)
     assert (tree.depth, len(tree)) == (depth, 1 + depth + BRANCHES)
-    assert len(growth.fed) <= MAX_NODES

@@ -7,7 +7,9 @@ from support.servers import serving
 def shared_server(tiny, tiny_drafter):
     # What Kubernetes injects for a Service named draftline must not be taken for a setting.
     injected = {"DRAFTLINE_PORT": "tcp://127.0.0.1:50051", "DRAFTLINE_SERVICE_HOST": "127.0.0.1"}
-    with serving(tiny, "--draft-model", tiny_drafter, "--backend", "cpu", env=injected) as server:
+    with serving(
+        tiny, "--draft-model", tiny_drafter, "--backend", "cpu", "--speculation", "ladder", env=injected
+    ) as server:
         yield server
 
 

@@ -10,7 +10,8 @@ from draftline_engine.paged_model import PagedModel
 from draftline_engine.request import GenerationDefaults
 from draftline_engine.scheduler import Scheduler
 from draftline_engine.speculation.draft_model import DraftModel
-from draftline_engine.speculation.lookahead import Lookahead, parse_policy
+from draftline_engine.speculation.ngrams import NgramDrafter
+from draftline_engine.speculation.speculator import Speculator
 from draftline_engine.text.detokenizer import Detokenizer
 from draftline_kernels import Ranking
 
@@ -82,19 +83,38 @@ class FakeBackend:
         return Ranking(rows, [[0.5, 0.3, 0.1][:ranks]] * len(rows))
 
 
-def fake_engine(
-    blocks=64, block_size=4, max_running=8, prompt_budget=16, speculation="ladder", draft_blocks=None
-):
-    def model(blocks):
-        shape = SimpleNamespace(forward=None, cache_layout=None, context_length=CONTEXT)
-        return PagedModel(shape, FakeBackend(), VOCABULARY, blocks, block_size)
+def paged_fake(backend, blocks, block_size, vocabulary=VOCABULARY, context=CONTEXT):
+    shape = SimpleNamespace(forward=None, cache_layout=None, context_length=context)
+    return PagedModel(shape, backend, vocabulary, blocks, block_size)
 
-    target = model(blocks)
+
+def engine_around(target, speculator, max_running, prompt_budget):
     return Engine(
         target,
         SimpleNamespace(detokenizer=lambda: Detokenizer(lambda token, first: b"%d" % token)),
         GenerationDefaults(eos_token_ids=frozenset([EOS])),
         Scheduler(target.pool, max_running, prompt_budget),
-        DraftModel(model(draft_blocks or blocks), prompt_budget),
-        Lookahead(parse_policy(speculation)),
+        speculator,
     )
+
+
+def fake_engine(
+    blocks=64, block_size=4, max_running=8, prompt_budget=16, speculation="ladder", draft_blocks=None
+):
+    """On its clock the target is slow and drafts are nearly free, so `auto` grows large trees."""
+    now = SimpleNamespace(seconds=0.0)
+
+    def model(blocks, seconds):
+        paged = paged_fake(FakeBackend(), blocks, block_size)
+        forward = paged.forward
+
+        def timed(spans):
+            now.seconds += seconds
+            return forward(spans)
+
+        paged.forward = timed
+        return paged
+
+    drafters = [NgramDrafter(), DraftModel(model(draft_blocks or blocks, 0.002), prompt_budget)]
+    speculator = Speculator(drafters, speculation, lambda: now.seconds)
+    return engine_around(model(blocks, 0.1), speculator, max_running, prompt_budget)

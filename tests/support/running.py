@@ -32,7 +32,9 @@ class Output:
 
 
 def engine_for(model, **settings):
-    return load_engine(EngineSettings(model, **{"backend": "cpu", "kv_blocks": 512} | settings))
+    # What `auto` drafts depends on timing, so a test has to ask for it.
+    defaults = {"backend": "cpu", "kv_blocks": 512, "speculation": "ladder"}
+    return load_engine(EngineSettings(model, **defaults | settings))
 
 
 def request_for(prompt, limit=24, salt="", **sampling):

@@ -94,14 +94,16 @@ class Llama:
         self.epsilon = config.rms_norm_eps
         self.scale = config.head_dim**-0.5
         self.rotary = backend.constant(shape.rotary.table(shape.context_length))
-        self.embedding = backend.matrix(weights(EMBEDDING))
+        self.embedding = backend.for_tables.matrix(weights(EMBEDDING))
         self.layers = [
             Layer(config, weights, backend, f"model.layers.{index}")
             for index in range(config.num_hidden_layers)
         ]
         self.norm = backend.constant(weights("model.norm.weight"))
         self.head = (
-            self.embedding if config.tie_word_embeddings else backend.matrix(weights("lm_head.weight"))
+            self.embedding
+            if config.tie_word_embeddings
+            else backend.for_tables.matrix(weights("lm_head.weight"))
         )
 
     def forward(self, ops: Ops[Rows]) -> Rows:

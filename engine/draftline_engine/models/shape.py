@@ -34,3 +34,9 @@ class Shape(ABC):
     @property
     def parameters(self) -> int:
         return sum(map(math.prod, self.tensors().values()))
+
+    def weight_bytes(self, backend: Backend) -> int:
+        tables = sum(math.prod(size) for size in self.tensors().values() if size[0] == self.embedding_rows)
+        return int(
+            backend.weight_bytes * (self.parameters - tables) + backend.for_tables.weight_bytes * tables
+        )

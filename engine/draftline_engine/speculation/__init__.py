@@ -1,1 +1,1 @@
-"""Drafters, and the choice of how far they look ahead."""
+"""Drafters guess, a `Draft` collects their guesses, and a policy chooses the tree that the target checks."""

@@ -1,112 +1,145 @@
 """A small model with the target's tokenizer, as a drafter."""
 
-from collections.abc import Hashable, Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 
-from draftline_engine.batch import Span
+from draftline_engine.batch import Span, work_of
 from draftline_engine.cache.table import BlockTable
+from draftline_engine.costs import Work
 from draftline_engine.paged_model import PagedModel
-from draftline_engine.speculation.drafter import DraftOrder
-from draftline_engine.speculation.growth import RANKS, Growth
-from draftline_engine.tree import Tree
+from draftline_engine.speculation.draft import Draft
+from draftline_engine.state import RequestState
+from draftline_engine.tree import MAX_NODES, ROOT, Tree
+from draftline_kernels.draw import NO_TOKEN
+
+RANKS = 3
 
 # A request this close behind is only catching up on the last accepted run, which is never put off.
 ACCEPTED_RUN = 32
 
 
 @dataclass(slots=True)
-class _Draft:
-    order: DraftOrder
-    table: BlockTable
-    unseen: Sequence[int]  # Committed tokens before the root, to compute in the first pass.
-    growth: Growth | None  # None while there are more of those than the budget allows.
+class _Computed:
+    """The nodes that the model has run in this step, in the order of their slots."""
 
-    def span(self) -> Span:
-        if self.growth is None:
-            return Span(self.table, self.unseen)
-        return Span(self.table, self.unseen, self.growth.fed, self.growth.first_unfed)
+    tree: Tree
+    candidates: list[int] = field(default_factory=lambda: [ROOT])  # Each one's number in the draft.
 
 
 class DraftModel:
-    """Has its own pool, and abstains when that is full."""
+    """Has its own pool, and declines when that is full."""
+
+    name = "model"
 
     def __init__(self, model: PagedModel, catch_up_budget: int) -> None:
         self.model = model
         self._catch_up_budget = catch_up_budget
-        self._tables: dict[Hashable, BlockTable] = {}
+        self._tables: dict[RequestState, BlockTable] = {}
+        self._computed: dict[RequestState, _Computed] = {}
 
-    def propose(self, orders: Sequence[DraftOrder]) -> list[Tree | None]:
-        drafts = self._plan(orders)
-        growing = [draft for draft in drafts.values() if draft.unseen or draft.growth]
-        while growing:
-            self._run(growing)
-            growing = [
-                d for d in growing if d.growth and not d.growth.is_done and d.table.reserve(d.span().end)
-            ]
+    def backlog(self, request: RequestState) -> int:
+        table = self._tables.get(request) or self._new_table(request)
+        return len(request.tokens) - 1 - (table.length or table.find_prefix(request.tokens).length)
 
-        trees: list[Tree | None] = []
-        for order in orders:
-            if (draft := drafts.get(order.request_id)) is None:
-                trees.append(Tree(order.tokens[-1]))
-            elif draft.growth is None:
-                trees.append(None)
-            else:
-                draft.table.commit(order.tokens, len(order.tokens))
-                trees.append(draft.growth.tree())
-        return trees
+    def expand(self, wanted: Mapping[Draft, Sequence[int]]) -> Work:
+        spans, budget = {}, self._catch_up_budget
+        for draft, nodes in wanted.items():
+            span = self._plan(draft, nodes, budget)
+            if span is None or not span.tree:
+                draft.decline(self.name)
+            if span:
+                spans[draft] = span
+                budget -= len(span.tokens) if len(span.tokens) > ACCEPTED_RUN or not span.tree else 0
+        if spans:
+            work = work_of(spans.values())
+            self._run(spans)
+            return work
+        return Work()
 
-    def release(self, request_id: Hashable) -> None:
-        if table := self._tables.pop(request_id, None):
+    def settle(self, request: RequestState) -> None:
+        """Keep the slots of the nodes that came true, so that they are not computed again."""
+        if computed := self._computed.pop(request, None):
+            table, tree = self._tables[request], computed.tree
+            # The newest token is left out: its logits are needed.
+            following = [*request.tokens[table.length + 1 : -1], *[NO_TOKEN] * (1 + tree.depth)]
+            path = tree.walk([following[depth] for depth in tree.depths])
+            table.keep_path(table.length, path)
+            table.commit(request.tokens, min(table.length + len(path), len(request.tokens) - 1))
+
+    def release(self, request: RequestState) -> None:
+        self._computed.pop(request, None)
+        if table := self._tables.pop(request, None):
             table.release()
 
-    def _plan(self, orders: Sequence[DraftOrder]) -> dict[Hashable, _Draft]:
-        """The first pass's work, with its slots reserved. An order that cannot be served is left out."""
-        drafts: dict[Hashable, _Draft] = {}
-        budget = self._catch_up_budget
-        for order in orders:
-            tokens = order.tokens
-            depth = min(order.depth, self.model.context_length - len(tokens) + 1)
-            table = self._table_for(order, may_start=budget > 0) if depth > 0 else None
-            if table is None:
-                self.release(order.request_id)
-                continue
-            behind = len(tokens) - 1 - table.length
-            count = behind if behind <= ACCEPTED_RUN and table.blocks else min(behind, budget)
-            budget -= min(count, budget) if behind > ACCEPTED_RUN else 0
-            growth = Growth(tokens[-1], depth) if count == behind else None
-            draft = _Draft(order, table, tokens[table.length : table.length + count], growth)
-            if table.reserve(draft.span().end):
-                drafts[order.request_id] = draft
-            else:
-                self.release(order.request_id)
-        return drafts
+    def _new_table(self, request: RequestState) -> BlockTable:
+        return BlockTable(self.model.pool, request.request.cache_salt)
 
-    def _table_for(self, order: DraftOrder, may_start: bool) -> BlockTable | None:
-        table = self._tables.setdefault(order.request_id, BlockTable(self.model.pool, order.cache_salt))
-        # An empty table starts only when it can compute: by then others may have cached its prefix.
-        if not table.blocks and may_start:
-            prefix = table.find_prefix(order.tokens)
-            if not table.could_hold(prefix, len(order.tokens)):
+    def _plan(self, draft: Draft, nodes: Sequence[int], budget: int) -> Span | None:
+        """A draft's rows in this pass, with their slots reserved."""
+        request = draft.request
+        is_first = request not in self._computed
+        if is_first:
+            unseen = self._unseen(draft, budget)
+            if unseen is None:
                 return None
-            table.start_from(prefix)
-        return table
+        else:
+            unseen = []
+        table = self._tables[request]
+        if table.length + len(unseen) < len(request.tokens) - 1:
+            draft.is_waiting = True
+            return Span(table, unseen) if unseen else None
 
-    def _run(self, drafts: Sequence[_Draft]) -> None:
-        """One pass of the model: catch up, and rank the children of each tree's newest nodes."""
-        spans = [draft.span() for draft in drafts]
-        logits = self.model.forward(spans)
+        computed = self._computed.setdefault(request, _Computed(Tree(request.tokens[-1])))
+        first_node = 0 if is_first else len(computed.tree)
+        room = min(MAX_NODES, table.reach - len(request.tokens) + 1)
+        for node in sorted(set(nodes) - {ROOT}):
+            parent, position = draft.tree.parents[node], len(request.tokens) - 1 + draft.tree.depths[node]
+            if (
+                parent in computed.candidates
+                and len(computed.tree) < room
+                and position < self.model.context_length
+            ):
+                computed.tree.add(computed.candidates.index(parent), draft.tree.tokens[node])
+                computed.candidates.append(node)
+            else:
+                draft.offer(self.name, node, {})
+        span = Span(table, unseen, computed.tree, first_node)
+        table.reserve(span.end)
+        return span if span.nodes else None
+
+    def _unseen(self, draft: Draft, budget: int) -> Sequence[int] | None:
+        """The committed tokens to compute now, with slots reserved. `None` if the request does not fit."""
+        request, tokens = draft.request, draft.request.tokens
+        table = self._tables.get(request) or self._tables.setdefault(request, self._new_table(request))
+        fits = len(tokens) <= self.model.context_length
+        if fits and not table.blocks:
+            # An empty table starts only when it can compute: by then others may have cached its prefix.
+            if budget <= 0:
+                draft.is_waiting = True
+                return None
+            prefix = table.find_prefix(tokens)
+            if fits := table.could_hold(prefix, len(tokens)):
+                table.start_from(prefix)
+        behind = len(tokens) - 1 - table.length
+        count = behind if behind <= ACCEPTED_RUN else min(behind, max(0, budget))
+        if fits and table.reserve(table.length + count + (count == behind)):
+            return tokens[table.length : table.length + count]
+        self.release(request)
+        return None
+
+    def _run(self, spans: Mapping[Draft, Span]) -> None:
+        logits = self.model.forward(list(spans.values()))
         draws = [
             draw
-            for draft, span in zip(drafts, spans, strict=True)
+            for draft, span in spans.items()
             if span.tree
-            for draw in draft.order.sampler.draws(span.tree, span.nodes)
+            for draw in draft.request.sampler.draws(span.tree, span.nodes)
         ]
-        token_ids, confidences = self.model.backend.sample(logits, draws, RANKS)
-        row = 0
-        for draft, span in zip(drafts, spans, strict=True):
-            rows = slice(row, row := row + len(span.nodes))
-            if draft.unseen:
-                draft.table.advance(draft.order.tokens, span.root_offset)
-                draft.unseen = ()
-            if draft.growth:
-                draft.growth.extend(token_ids[rows], confidences[rows])
+        rankings = zip(*self.model.backend.sample(logits, draws, RANKS), strict=True)
+        for draft, span in spans.items():
+            if span.tokens:
+                span.table.advance(draft.request.tokens, span.root_offset)
+            for node in span.nodes:
+                confidences = dict(zip(*next(rankings), strict=True))
+                confidences.pop(NO_TOKEN, None)
+                draft.offer(self.name, self._computed[draft.request].candidates[node], confidences)

@@ -1,34 +1,27 @@
 """The interface of a drafter. Nothing that a drafter does can change a request's tokens."""
 
-from collections.abc import Hashable, Sequence
-from typing import NamedTuple, Protocol
+from collections.abc import Mapping, Sequence
+from typing import Protocol
 
-from draftline_engine.sampling import Sampler
-from draftline_engine.tree import Tree
-
-
-class DraftOrder(NamedTuple):
-    request_id: Hashable
-    tokens: Sequence[int]  # All that is committed. From one order to the next it only grows.
-    cache_salt: str
-    sampler: Sampler  # Ranking candidates under the target's noise is what makes them match.
-    depth: int
+from draftline_engine.costs import Work
+from draftline_engine.speculation.draft import Draft
+from draftline_engine.state import RequestState
 
 
 class Drafter(Protocol):
-    def propose(self, orders: Sequence[DraftOrder]) -> list[Tree | None]:
-        """For each order, a tree of the target's ids below its newest token.
+    name: str
 
-        A bare root abstains. `None` says that the drafter is still catching up, and is worth asking again.
+    def backlog(self, request: RequestState) -> int:
+        """Committed tokens that it would have to compute before its first guess."""
+
+    def expand(self, wanted: Mapping[Draft, Sequence[int]]) -> Work:
+        """One pass: `offer` guesses at what follows each node, or `decline` the draft.
+
+        A node comes with or after its parent, and only once in a step.
         """
 
-    def release(self, request_id: Hashable) -> None:
+    def settle(self, request: RequestState) -> None:
+        """The step in which the request had a draft is over, and its tokens are committed."""
+
+    def release(self, request: RequestState) -> None:
         """Forget a request that has ended or was preempted, if it is known."""
-
-
-class NoDrafter:
-    def propose(self, orders: Sequence[DraftOrder]) -> list[Tree | None]:
-        return [Tree(order.tokens[-1]) for order in orders]
-
-    def release(self, request_id: Hashable) -> None:
-        pass

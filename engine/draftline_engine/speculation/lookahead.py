@@ -1,8 +1,8 @@
-"""How deep to draft."""
+"""The modes that set a depth, and the acceptance that the ladder and the metrics follow."""
 
 import re
 from collections import Counter, deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from draftline_engine.limits import MAX_LOOKAHEAD
 
@@ -12,6 +12,7 @@ Policy = Callable[[float], int]
 LADDER = ((0.85, 5), (0.70, 4), (0.50, 3))
 LADDER_FLOOR = 2
 WINDOW_TREES = 32
+WINDOW_STEPS = 16
 
 
 def ladder(acceptance: float) -> int:
@@ -19,6 +20,7 @@ def ladder(acceptance: float) -> int:
 
 
 def parse_policy(speculation: str) -> Policy:
+    """`auto` sizes its own trees, and uses the ladder only for a proposal that names no depth."""
     if speculation in ("auto", "ladder"):
         return ladder
     if speculation == "off":
@@ -37,6 +39,7 @@ class Lookahead:
         self._policy = policy
         self._offered: deque[int] = deque(maxlen=WINDOW_TREES)
         self._accepted: deque[int] = deque(maxlen=WINDOW_TREES)
+        self._step_depths: deque[float] = deque(maxlen=WINDOW_STEPS)
 
     @property
     def acceptance(self) -> float:
@@ -45,6 +48,15 @@ class Lookahead:
     @property
     def depth(self) -> int:
         return self._policy(self.acceptance)
+
+    @property
+    def recent_depth(self) -> int:
+        """The mean over recent steps, in which a stream without a tree counts as 0."""
+        return round(sum(self._step_depths) / max(1, len(self._step_depths)))
+
+    def record_step(self, depths: Sequence[int], streams: int) -> None:
+        if streams:
+            self._step_depths.append(sum(depths) / streams)
 
     def record(self, offered: int, accepted: int) -> None:
         self._offered.append(offered)

@@ -4,20 +4,17 @@ import json
 import secrets
 import time
 from argparse import Namespace
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import NamedTuple
 
 from draftline.v1 import inference_pb2 as pb
 from draftline.v1.inference_pb2_grpc import InferenceServiceStub
 from draftline_server.cli.connection import add_address_flag, connect
 from draftline_server.cli.flags import Parser, number, one_of, switch, whole_number
 from draftline_server.cli.prompt_set import BUILT_IN, PromptSet
+from draftline_server.cli.workloads import WORKLOADS, Run
 from draftline_server.errors import Fatal
-
-SYSTEM_PROMPT_TOKENS = 800
-Figures = dict[str, float]
 
 LABELS = {
     "decode_tok_s": "decode, tokens/s",
@@ -29,12 +26,7 @@ LABELS = {
 }
 
 
-class Run(NamedTuple):
-    arrivals: list[float]  # Of each token, in seconds since the start.
-    usage: pb.Usage
-
-
-class Driver:
+class ServerDriver:
     """Calls under a salt of its own, so that nothing that an earlier run cached can help."""
 
     def __init__(self, stub: InferenceServiceStub, temperature: float, max_lookahead_k: int | None) -> None:
@@ -65,7 +57,7 @@ class Driver:
 
         def follow(stream: Iterable[pb.TokenChunk]) -> Run:
             timed = [(time.perf_counter() - start, chunk) for chunk in stream]
-            return Run([moment for moment, _ in timed], timed[-1][1].usage)
+            return Run([moment for moment, _ in timed], timed[-1][1].usage.accepted_tokens)
 
         streams = [self._stub.StreamInference(request) for request in requests]
         with ThreadPoolExecutor(len(streams)) as pool:
@@ -74,50 +66,6 @@ class Driver:
             finally:
                 for stream in streams:
                     stream.cancel()
-
-
-def solo(driver: Driver, prompts: PromptSet) -> Figures:
-    runs = [driver.run([prompt], 64)[0] for prompt in [driver.chat(text) for text in prompts.solo()]]
-    decode_seconds = sum(run.arrivals[-1] - run.arrivals[0] for run in runs)
-    return {
-        "decode_tok_s": sum(len(run.arrivals) - 1 for run in runs) / decode_seconds
-        if decode_seconds
-        else 0.0,
-        "prompt_tok_s": sum(run.usage.prompt_tokens for run in runs) / sum(run.arrivals[0] for run in runs),
-        "accepted_share": _accepted_share(runs),
-    }
-
-
-def crowd(driver: Driver, prompts: PromptSet) -> Figures:
-    return _together(driver.run([driver.chat(text) for text in prompts.crowd()], 64))
-
-
-def assist(driver: Driver, prompts: PromptSet) -> Figures:
-    system = driver.cut(prompts.background(), SYSTEM_PROMPT_TOKENS)
-    questions = [driver.chat(text, system) for text in prompts.questions()]
-    driver.run([driver.chat("Hello.", system)], 1)
-    return _together(driver.run(questions, 32))
-
-
-def _together(runs: Sequence[Run]) -> Figures:
-    firsts = sorted(run.arrivals[0] for run in runs)
-    return {
-        "tok_s": sum(len(run.arrivals) for run in runs) / max(run.arrivals[-1] for run in runs),
-        "first_token_p50_s": firsts[len(firsts) // 2],
-        "first_token_worst_s": firsts[-1],
-        "accepted_share": _accepted_share(runs),
-    }
-
-
-def _accepted_share(runs: Sequence[Run]) -> float:
-    return sum(run.usage.accepted_tokens for run in runs) / sum(run.usage.output_tokens for run in runs)
-
-
-WORKLOADS: dict[str, Callable[[Driver, PromptSet], Figures]] = {
-    "solo": solo,
-    "crowd": crowd,
-    "assist": assist,
-}
 
 
 def add_flags(parser: Parser) -> None:
@@ -143,9 +91,9 @@ def run(arguments: Namespace) -> None:
         info = stub.GetModelInfo(pb.GetModelInfoRequest())
         if not arguments.json:
             print(f"{info.model}, drafted by {info.draft_model or 'none'}, on {info.arithmetic}", flush=True)
-        Driver(stub, arguments.temperature, arguments.max_lookahead_k).run([[1, 2, 3]], 4)  # A warm-up.
+        ServerDriver(stub, arguments.temperature, arguments.max_lookahead_k).run([[1, 2, 3]], 4)  # A warm-up.
         for name in names or WORKLOADS:
-            driver = Driver(stub, arguments.temperature, arguments.max_lookahead_k)
+            driver = ServerDriver(stub, arguments.temperature, arguments.max_lookahead_k)
             for key, value in WORKLOADS[name](driver, prompts).items():
                 results[f"{name}.{key}"] = round(value, 3)
                 if not arguments.json:

@@ -1,6 +1,7 @@
 """The prompts of the benchmark: JSON lines with a `prompt` and a `task`."""
 
 import codecs
+import itertools
 import json
 from collections import defaultdict
 from pathlib import Path
@@ -10,6 +11,7 @@ from draftline_server.errors import Fatal
 BUILT_IN = Path(__file__).with_name("prompts.jsonl")
 TASKS = ("chat", "translation", "summarization", "qa", "math_reasoning", "rag")
 UNNAMED = ""
+SHORT_CHARACTERS = 1000
 
 
 class PromptSet:
@@ -37,8 +39,13 @@ class PromptSet:
     def crowd(self) -> list[str]:
         return self._unnamed[:16] or self._task("math_reasoning", 17)[1:17]
 
-    def questions(self) -> list[str]:
-        return self._unnamed[:16] or self._task("qa", 17)[1:17]
+    def questions(self, most: int = 16) -> list[str]:
+        return self._unnamed[:most] or self._task("qa", 17)[1 : 1 + most]
+
+    def mixed(self) -> list[str]:
+        """Every prompt that is short, the tasks taking turns."""
+        turns = itertools.zip_longest(*self._tasks.values())
+        return [prompt for turn in turns for prompt in turn if prompt and len(prompt) <= SHORT_CHARACTERS]
 
     def background(self) -> str:
         """The text that `assist` cuts its system prompt from."""

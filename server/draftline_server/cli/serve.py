@@ -27,7 +27,8 @@ def add_flags(parser: Parser) -> None:
         "NAME",
     )
     flag("--speculation", _speculation, engine.speculation, "auto, off, ladder or fixed:K", "MODE")
-    flag("--weights", one_of(WEIGHTS), engine.weights, "the weights' precision; auto is 16 bits", "KIND")
+    flag("--weights", one_of(WEIGHTS), engine.weights, "auto, which is 16bit; int8 or int4", "KIND")
+    flag("--draft-weights", one_of(WEIGHTS), engine.draft_weights, "the same; auto is int8 on cpu", "KIND")
     flag("--backend", one_of(BACKENDS), engine.backend, ", ".join(BACKENDS), "NAME")
     flag("--cpu-isa", str.lower, engine.cpu_isa, "auto, avx512_bf16, avx512, avx2 or portable", "NAME")
     flag(

@@ -1,0 +1,125 @@
+"""What a pass of a model costs on this machine, learnt from the passes that really run."""
+
+import math
+from bisect import bisect_left
+from collections import deque
+from collections.abc import Iterable
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+Floats = NDArray[np.float64]
+
+# Between two of these numbers of rows, cost is a straight line.
+KNOTS = np.array([1, 2, 4, 6, 8, 12, 16, 24, 32, 48, 64, 96, 128, 192, 256, 512, 1024, 2048, 2**31], float)
+STRETCHES = len(KNOTS) - 1
+
+NOISE = 0.05  # Of one measurement, as a share of it.
+KEPT_PASSES = 6  # For each stretch, so that a rare size is not forgotten.
+PACE_MEMORY = 8  # Passes.
+REFIT_EVERY = 16  # Passes, once their size is known.
+
+# The first guess, as shares of a pass with one row: that pass, each further row, then `Work`'s others.
+GUESS = np.array([1, *[1 / 24] * STRETCHES, 1 / 200, 1 / 200, 1 / 20_000, 1 / 100_000])
+
+
+class Work(NamedTuple):
+    rows: int = 0
+    outputs: int = 0  # Rows that yield logits.
+    requests: int = 0
+    slots: int = 0  # Read from the cache.
+    pairs: int = 0  # Of a row and a slot that it attends to.
+
+    @classmethod
+    def of(cls, requests: Iterable[tuple[int, int, int]]) -> "Work":
+        """From each request's rows, outputs and length."""
+        parts = [(rows, outputs, 1, length, rows * length) for rows, outputs, length in requests if rows]
+        return cls(*map(sum, zip(*parts, strict=True)))
+
+
+class CostModel:
+    """A fixed cost, a slope for each stretch of rows, and the other costs per unit, times the present pace.
+
+    The fit takes neighbouring slopes to be alike, so a size that was never tried borrows from those that
+    were. Until the first pass, everything is free.
+    """
+
+    def __init__(self) -> None:
+        self.passes = 0
+        self._pace = 1.0  # Follows whatever else slows the machine down.
+        self._weights = np.zeros(len(GUESS))
+        self._curve = np.zeros(len(KNOTS))  # The cost of rows alone, at each knot.
+        # The features of recent passes, each divided by its seconds at a pace of 1.
+        self._kept: list[deque[Floats]] = [deque(maxlen=KEPT_PASSES) for _ in KNOTS]
+
+    def seconds(self, work: Work) -> float:
+        return self._pace * float(_features(work) @ self._weights)
+
+    def extra_seconds(self, work: Work, count: int) -> Floats:
+        """What each number of further nodes, from 0 to `count`, would add to that work."""
+        nodes = np.arange(count + 1)
+        per_output, _, _, per_pair = self._weights[1 + STRETCHES :]
+        per_node = per_output + per_pair * work.slots / max(1, work.requests)
+        curve = np.interp(work.rows + nodes, KNOTS, self._curve)
+        extra: Floats = self._pace * (curve - curve[0] + per_node * nodes)
+        return extra
+
+    def rows_within(self, multiple: float) -> int:
+        """The most rows that cost that multiple of one row."""
+        return int(np.interp(multiple * self._curve[0], self._curve, KNOTS))
+
+    def has_seen(self, rows: int) -> bool:
+        """Whether passes of about that size have been timed more than once."""
+        return len(self._kept_near(rows)) > 1
+
+    def learn(self, work: Work, seconds: float) -> None:
+        if not work.rows or seconds <= 0:
+            return
+        kept = self._kept_near(work.rows)
+        is_known = len(kept) == KEPT_PASSES
+        if self.has_seen(work.rows):
+            surprise = min(max(math.log(seconds / self.seconds(work)), -4 * NOISE), 4 * NOISE)
+            self._pace *= math.exp(surprise / PACE_MEMORY)
+        kept.append(_features(work) * self._pace / seconds)
+        self.passes += 1
+        if not is_known or self.passes % REFIT_EVERY == 0:
+            self._weights = _fit(np.array([row for rows in self._kept for row in rows]))
+            self._curve = np.cumsum(self._weights[: 1 + STRETCHES] * np.diff(KNOTS, prepend=0))
+
+    def _kept_near(self, rows: int) -> deque[Floats]:
+        return self._kept[bisect_left(KNOTS, rows)]
+
+
+def _features(work: Work) -> Floats:
+    stretches = np.minimum(np.maximum(work.rows, KNOTS[:-1]), KNOTS[1:]) - KNOTS[:-1]
+    return np.concatenate([[1], stretches, work[1:]])
+
+
+def _fit(passes: Floats) -> Floats:
+    """Weights, none negative, that make each of `passes @ weights` near 1, without straying from the guess."""
+    guess = GUESS / np.median(passes @ GUESS)
+    guess[0] = min(guess[0], 1 / passes[:, 0].max())
+    leeway = np.array([1 / passes[:, 0].max(), *guess[1:]])
+    scaled, prior = passes * leeway, _PRIOR_PRECISION @ (guess / leeway)
+    trust, floors = np.ones(len(passes)), np.zeros(len(GUESS))
+    floors[0] = 0.01
+    held = np.zeros(len(GUESS))
+    for _ in range(5):
+        weighted = scaled.T * trust / NOISE**2
+        precision = weighted @ scaled + _PRIOR_PRECISION + np.diag(held)
+        solution = np.linalg.solve(precision, weighted.sum(1) + prior + held * floors)
+        held[solution < floors] = 1e6
+        # A pass can be stalled but not hurried, so one that is slower than the fit counts for less.
+        trust = 1 / (1 + (np.maximum(1 - scaled @ solution, 0) / (3 * NOISE)) ** 2)
+    weights: Floats = np.maximum(solution, floors) * leeway
+    return weights
+
+
+def _prior_precision() -> Floats:
+    correlation, stretches = np.eye(len(GUESS)), np.arange(STRETCHES)
+    correlation[1 : 1 + STRETCHES, 1 : 1 + STRETCHES] = np.exp(-abs(stretches[:, None] - stretches) / 4)
+    return np.linalg.inv(correlation).astype(float)
+
+
+_PRIOR_PRECISION = _prior_precision()

@@ -1,0 +1,86 @@
+"""Turns drafters' confidences into chances of acceptance, learnt from what the target chose."""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+
+import numpy as np
+
+# For each drafter that has a guess after some node: its confidence in each token.
+Opinions = dict[str, Mapping[int, float]]
+
+# For each drafter, the weights on: it guessed the token; its log odds if so; else its confidence in others.
+# At first the costliest drafter is taken at its word, and the others only sway it.
+FIRST_BIAS = -3.5
+FIRST_LEADER = (3.5, 1.0, 0.0)
+FIRST_OTHER = (1.0, 0.3, -1.0)
+FIRST_CERTAINTY = 2.0
+MEMORY = 1000  # Guesses.
+SUREST = 0.995
+
+
+class Calibration:
+    """A logistic regression for each set of drafters that can have opinions on one node."""
+
+    def __init__(self, drafters: Sequence[str]) -> None:
+        self._drafters = drafters  # Cheapest first.
+        self._regressions: dict[frozenset[str], _Regression] = {}
+
+    def probabilities(self, opinions: Opinions) -> dict[int, float]:
+        """For each token that was guessed, the chance that it is the next one."""
+        weights = self._regression(opinions).weights
+        chances = {
+            token: _sigmoid(sum(weight * value for weight, value in zip(weights, features, strict=True)))
+            for token, features in self._features(opinions).items()
+        }
+        scale = min(1.0, SUREST / sum(chances.values()))
+        return {token: chance * scale for token, chance in chances.items()}
+
+    def learn(self, outcomes: Iterable[tuple[Opinions, int]]) -> None:
+        examples: defaultdict[_Regression, list[list[float]]] = defaultdict(list)
+        for opinions, truth in outcomes:
+            rows = ([*features, token == truth] for token, features in self._features(opinions).items())
+            examples[self._regression(opinions)] += rows
+        for regression, table in examples.items():
+            regression.learn(np.array(table))
+
+    def _regression(self, opinions: Opinions) -> "_Regression":
+        key = frozenset(opinions)
+        if key not in self._regressions:
+            self._regressions[key] = _Regression([FIRST_BIAS, *FIRST_OTHER * (len(key) - 1), *FIRST_LEADER])
+        return self._regressions[key]
+
+    def _features(self, opinions: Opinions) -> dict[int, list[float]]:
+        features = {token: [1.0] for confidences in opinions.values() for token in confidences}
+        for confidences in filter(None, map(opinions.get, self._drafters)):
+            in_others = sum(confidences.values())
+            for token, row in features.items():
+                row += (1, _log_odds(confidences[token]), 0) if token in confidences else (0, 0, in_others)
+        return features
+
+
+class _Regression:
+    """Fitted by one Newton step for each batch, so it moves fast while it knows little."""
+
+    def __init__(self, weights: list[float]) -> None:
+        self.weights = weights
+        self._prior = FIRST_CERTAINTY * np.eye(len(weights))
+        self._evidence = np.zeros_like(self._prior)
+
+    def learn(self, table: np.ndarray) -> None:
+        features, hits = table[:, :-1], table[:, -1]
+        chances = 0.5 + 0.5 * np.tanh(features @ self.weights / 2)
+        # A surprise counts as evidence in full, or a confident mistake would cause a wild step.
+        spread = np.maximum(chances * (1 - chances), np.abs(hits - chances) / 4)
+        self._evidence = self._evidence * math.exp(-len(hits) / MEMORY) + (features.T * spread) @ features
+        change = np.linalg.solve(self._prior + self._evidence, features.T @ (hits - chances))
+        self.weights = (self.weights + change).tolist()
+
+
+def _log_odds(confidence: float) -> float:
+    bounded = min(max(confidence, 1 - SUREST), SUREST)
+    return math.log(bounded / (1 - bounded))
+
+
+def _sigmoid(log_odds: float) -> float:
+    return 1 / (1 + math.exp(min(-log_odds, 30)))

@@ -1,0 +1,71 @@
+"""All that the drafters guess about one request in one step."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+
+from draftline_engine.speculation.calibration import Calibration, Opinions
+from draftline_engine.state import RequestState
+from draftline_engine.tree import ROOT, Tree
+
+
+class Draft:
+    """A tree of candidates, usually larger than the part of it that the target will check."""
+
+    def __init__(self, request: RequestState, depth: int, calibration: Calibration) -> None:
+        self.request = request
+        self.depth = depth  # The most that is wanted.
+        self.tree = Tree(request.tokens[-1])
+        self.children: list[list[int]] = [[]]  # In the order in which they were offered.
+        self.reach = [1.0]  # The chance that each node is accepted.
+        self.floor = 0.0  # A node with less reach is of no use.
+        self.is_waiting = False  # A drafter is catching up, and is worth asking in the next step.
+        self._calibration = calibration
+        self._length = len(request.tokens)
+        self._opinions: defaultdict[int, Opinions] = defaultdict(dict)
+        self._asked: defaultdict[str, set[int]] = defaultdict(set)
+        self._declined: set[str] = set()
+
+    def is_open(self, drafter: str, node: int) -> bool:
+        """Whether the drafter may still be asked what follows the node."""
+        return (
+            node not in self._asked[drafter]
+            and self.tree.depths[node] < self.depth
+            and drafter not in self._declined
+        )
+
+    def offer(self, drafter: str, parent: int, confidences: Mapping[int, float]) -> None:
+        """Take a drafter's guesses at the next token, best first. There may be none."""
+        self._asked[drafter].add(parent)
+        if not confidences:
+            return
+        self._opinions[parent][drafter] = confidences
+        for token, probability in self._calibration.probabilities(self._opinions[parent]).items():
+            node = self.tree.add(parent, token)
+            self.tree.probabilities[node] = probability
+            if node == len(self.reach):
+                self.reach.append(0.0)
+                self.children.append([])
+                self.children[parent].append(node)
+        below = list(self.children[parent])
+        for node in below:
+            self.reach[node] = self.reach[self.tree.parents[node]] * self.tree.probabilities[node]
+            below += self.children[node]
+
+    def decline(self, drafter: str) -> None:
+        self._declined.add(drafter)
+
+    def offered_by(self, drafter: str, parent: int) -> list[float] | None:
+        """The probabilities of a drafter's guesses after a node, if it has answered for that node."""
+        if parent not in self._asked[drafter]:
+            return None
+        guesses, tree = self._opinions[parent].get(drafter, {}), self.tree
+        return [tree.probabilities[node] for node in self.children[parent] if tree.tokens[node] in guesses]
+
+    def outcomes(self) -> Iterator[tuple[Opinions, int]]:
+        """Once the step is over: the guesses along the true path, checked or not, and each true token."""
+        node: int | None = ROOT
+        for token in self.request.tokens[self._length :]:
+            if node is None or not self._opinions[node]:
+                return
+            yield self._opinions[node], token
+            node = self.tree.child(node, token)

@@ -1,0 +1,33 @@
+"""Trees of a given depth: for `ladder`, `fixed:K`, and a caller who asks for a proposal."""
+
+import heapq
+from collections.abc import Sequence
+
+from draftline_engine.speculation.draft import Draft
+from draftline_engine.speculation.drafter import Drafter
+from draftline_engine.tree import ROOT, Tree
+
+BRANCHES = 2  # Nodes beside the chain of first choices.
+
+
+def grow_to_depth(drafts: Sequence[Draft], drafter: Drafter) -> dict[Draft, Tree]:
+    """For each draft, the chain of first choices, and the likeliest nodes off it."""
+    while True:
+        chosen = {draft: _choose(draft) for draft in drafts}
+        wanted = {
+            draft: open_nodes
+            for draft, nodes in chosen.items()
+            if (open_nodes := [node for node in nodes if draft.is_open(drafter.name, node)])
+        }
+        if not wanted:
+            return {draft: draft.tree.select(nodes) for draft, nodes in chosen.items()}
+        drafter.expand(wanted)
+
+
+def _choose(draft: Draft) -> list[int]:
+    chain = [ROOT]
+    while children := draft.children[chain[-1]]:
+        chain.append(children[0])
+    # A parent is at least as likely as its child and wins a tie, so no node comes without it.
+    others = (node for node in range(len(draft.tree)) if node not in chain)
+    return chain + heapq.nlargest(BRANCHES, others, key=draft.reach.__getitem__)

@@ -1,0 +1,79 @@
+"""Speculation as the engine sees it: trees before the target's pass, and a lesson after it."""
+
+import time
+from collections.abc import Callable, Mapping, Sequence
+
+from draftline_engine.costs import CostModel, Work
+from draftline_engine.limits import MAX_LOOKAHEAD
+from draftline_engine.speculation.auto import AutoPolicy
+from draftline_engine.speculation.calibration import Calibration
+from draftline_engine.speculation.draft import Draft
+from draftline_engine.speculation.drafter import Drafter
+from draftline_engine.speculation.fixed import grow_to_depth
+from draftline_engine.speculation.lookahead import Lookahead, parse_policy
+from draftline_engine.state import RequestState
+from draftline_engine.tree import Tree
+from draftline_engine.update import Ending
+
+
+class Speculator:
+    def __init__(
+        self, drafters: Sequence[Drafter], mode: str, clock: Callable[[], float] = time.perf_counter
+    ) -> None:
+        """`drafters` come cheapest first. `auto` merges them all, and the other modes take the last."""
+        self.drafters = drafters
+        self.lookahead = Lookahead(parse_policy(mode))
+        self.target_costs = CostModel()
+        self._calibration = Calibration([drafter.name for drafter in drafters])
+        self._auto = AutoPolicy(drafters, self.target_costs, clock) if mode == "auto" else None
+        self._clock = clock
+        self._drafts: list[Draft] = []
+        self._drafted_at = 0.0
+
+    @property
+    def depth(self) -> int:
+        """How deep trees are at present."""
+        return self.lookahead.recent_depth if self._auto else self.lookahead.depth
+
+    def draft(self, streams: Sequence[RequestState], plain: Work) -> dict[RequestState, Tree]:
+        """Trees for some of the streams, in a step that would otherwise be `plain`."""
+        depth = MAX_LOOKAHEAD if self._auto else self.lookahead.depth
+        # The bonus takes the last place in the output.
+        self._drafts = self._open({s: min(s.lookahead(depth), s.remaining - 1) for s in streams})
+        trees = self._auto.grow(self._drafts, plain) if self._auto else self._grow_to_depth(self._drafts)
+        self.lookahead.record_step([tree.depth for tree in trees.values()], len(self._drafts))
+        self._drafted_at = self._clock()
+        return {draft.request: tree for draft, tree in trees.items()}
+
+    def learn(self, work: Work) -> None:
+        """The target has done that work, and its tokens are committed."""
+        self._calibration.learn(outcome for draft in self._drafts for outcome in draft.outcomes())
+        for draft in self._drafts:
+            for drafter in self.drafters:
+                drafter.settle(draft.request)
+        self._drafts = []
+        self.target_costs.learn(work, self._clock() - self._drafted_at)
+
+    def propose(self, depths: Mapping[RequestState, int]) -> dict[RequestState, Tree]:
+        """A tree for each request, except those for which the drafter is still catching up."""
+        drafts = self._open(depths)
+        trees = {request: Tree(request.tokens[-1]) for request in depths}
+        for draft, tree in self._grow_to_depth(drafts).items():
+            trees[draft.request] = tree
+            if draft.is_waiting:
+                del trees[draft.request]
+        return trees
+
+    def release(self, request: RequestState) -> None:
+        """The request has ended, or was preempted."""
+        for drafter in self.drafters:
+            drafter.release(request)
+        if self._auto and request.ending in (Ending.STOP, Ending.LENGTH):
+            self._auto.note_ending(request)
+
+    def _open(self, depths: Mapping[RequestState, int]) -> list[Draft]:
+        wanted = depths.items() if self.drafters else ()
+        return [Draft(request, depth, self._calibration) for request, depth in wanted if depth > 0]
+
+    def _grow_to_depth(self, drafts: Sequence[Draft]) -> dict[Draft, Tree]:
+        return grow_to_depth(drafts, self.drafters[-1]) if drafts else {}
