@@ -7,7 +7,7 @@ export PATH := $(PATH):$(CURDIR)/.tools/bin
 NATIVE := $(shell find kernels -name '*.cpp' -o -name '*.h')
 PIP := $(BIN)/pip install --constraint constraints.txt
 
-.PHONY: install serve test lint format proto proto-check triton-check gpu-check tools clean
+.PHONY: install serve test lint format proto proto-check triton-check gpu-check bench tools clean
 
 install: .venv/installed
 
@@ -25,6 +25,10 @@ triton-check: install .venv/dev-installed
 # transformers, pytest and hypothesis: in .venv, or else in $(PYTHON).
 gpu-check:
 	PYTHONPATH=engine:kernels $(firstword $(wildcard $(BIN)/python) $(PYTHON)) benchmarks/gpu_check.py $(ARGS)
+
+# Takes about an hour, and rewrites the figures in docs/performance.md.
+bench: install .venv/bench-installed .peers/installed
+	$(BIN)/python benchmarks/bench.py $(ARGS)
 
 lint: install .venv/dev-installed tools proto-check
 	$(BIN)/ruff check .
@@ -55,7 +59,7 @@ tools:
 	@scripts/tools.sh
 
 clean:
-	rm -rf .venv .tools build
+	rm -rf .venv .tools .peers build
 
 .venv/installed: pyproject.toml constraints.txt CMakeLists.txt $(NATIVE)
 	@scripts/prerequisites.sh $(PYTHON)
@@ -65,4 +69,16 @@ clean:
 
 .venv/dev-installed: requirements-dev.txt constraints.txt | .venv/installed
 	$(PIP) --requirement requirements-dev.txt
+	@touch $@
+
+.venv/bench-installed: | .venv/installed
+	$(PIP) matplotlib
+	@touch $@
+
+# A CUDA build of torchvision comes along, and would break OpenVINO's export beside a CPU build of torch.
+.peers/installed: benchmarks/peers/requirements.txt
+	$(PYTHON) -m venv .peers
+	.peers/bin/pip install --constraint constraints.txt --requirement $<
+	.peers/bin/pip uninstall --yes torchvision
+	.peers/bin/opt_in_out --opt_out
 	@touch $@

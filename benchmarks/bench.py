@@ -1,0 +1,38 @@
+"""Measures draftline on this machine's CPU, and rewrites the figures in docs/performance.md."""
+
+import argparse
+from pathlib import Path
+
+from cpu import against_peers, four_way, modes, quality
+from draftline_server.cli.prompt_set import BUILT_IN, PromptSet
+from draftline_server.errors import Fatal
+
+SECTIONS = ["peers", "modes", "quality", "four-way"]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument(
+        "--only", nargs="+", choices=SECTIONS, default=SECTIONS, help="the sections to measure"
+    )
+    parser.add_argument("--prompts", type=Path, default=BUILT_IN, help="as for `draftline bench`")
+    parser.add_argument(
+        "--rate", type=float, default=0.8, help="arrivals a second in the four-way comparison"
+    )
+    arguments = parser.parse_args()
+    sections = {
+        "peers": against_peers.run,
+        "modes": modes.run,
+        "quality": quality.run,
+        "four-way": lambda prompts: four_way.run(prompts, arguments.rate),
+    }
+    try:
+        prompts = PromptSet(arguments.prompts)
+        for section in arguments.only:
+            sections[section](prompts)
+    except Fatal as error:
+        parser.exit(1, f"bench: {error}\n")
+
+
+if __name__ == "__main__":
+    main()

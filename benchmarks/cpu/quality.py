@@ -1,0 +1,115 @@
+"""How far each precision strays from the fp32 model, on the target's own answers."""
+
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+import torch
+from transformers import AutoModelForCausalLM
+
+from cpu import contenders, report
+from draftline_engine import Candidates, EngineSettings, Message, Request, SamplingParams, load_engine
+from draftline_engine.batch import Span
+from draftline_engine.cache.table import BlockTable
+from draftline_engine.models.checkpoint import Checkpoint
+from draftline_engine.paged_model import PagedModel
+from draftline_engine.settings import DEFAULT_MODEL
+from draftline_engine.tree import MAX_NODES, Tree
+from draftline_server.cli.prompt_set import PromptSet
+
+ANSWER_TOKENS = 5000
+LONGEST_ANSWER = 192
+BATCH = 24
+
+# A prompt with its answer but for the last token, and how many of its last rows predict the answer.
+Text = tuple[list[int], int]
+
+
+def run(prompts: PromptSet) -> None:
+    texts = own_answers(prompts)
+    exact, rows = exact_logits(texts), []
+    for weights in ("16bit", "int8", "int4"):
+        ours, our_bytes = our_logits(texts, weights)
+        our_error = divergence(exact, ours)
+        row = [f"`{weights}`", f"{our_error:.5f}", f"{our_bytes / 1e9:.3f}"]
+        if weights == "16bit":
+            rows.append(row + [""] * 5)
+            continue
+        their_error = divergence(exact, their_logits(texts, weights))
+        their_bytes = contenders.gguf(DEFAULT_MODEL, weights).stat().st_size
+        row += [contenders.GGUF_TYPES[weights], f"{their_error:.5f}", f"{their_bytes / 1e9:.3f}"]
+        rows.append([*row, f"{our_error / their_error:.2f}", f"{our_bytes / their_bytes:.2f}"])
+    header = [
+        "`--weights`",
+        "KL",
+        "GB",
+        "llama.cpp",
+        "KL",
+        "GB",
+        "KL ratio (aim 1.25)",
+        "Size ratio (aim 1.05)",
+    ]
+    report.publish("quality", report.table(header, rows))
+
+
+def own_answers(prompts: PromptSet) -> list[Text]:
+    engine, texts, wanted = load_engine(EngineSettings(backend="cpu")), [], ANSWER_TOKENS
+    chats = [engine.tokenizer.encode_chat([Message("user", text)]) for text in prompts.mixed()]
+    while wanted > 0:
+        if not chats:
+            raise LookupError(f"the prompts bring fewer than {ANSWER_TOKENS} tokens of answers")
+        batch, chats = chats[:BATCH], chats[BATCH:]
+        answers: list[list[int]] = [[] for _ in batch]
+        for index, chat in enumerate(batch):
+            engine.add(index, Request(chat, (), LONGEST_ANSWER, SamplingParams(temperature=0)))
+        while engine.has_work:
+            for update in engine.step():
+                answers[update.request_id] += (token.id for token in update.tokens)
+        for chat, whole in zip(batch, answers, strict=True):
+            if answer := whole[:wanted]:
+                texts.append((chat + answer[:-1], len(answer)))
+                wanted -= len(answer)
+    return texts
+
+
+@torch.no_grad()
+def exact_logits(texts: list[Text]) -> torch.Tensor:
+    model = AutoModelForCausalLM.from_pretrained(DEFAULT_MODEL, dtype=torch.float32)
+    return torch.cat(
+        [model(torch.tensor([tokens]), logits_to_keep=count).logits[0] for tokens, count in texts]
+    )
+
+
+def our_logits(texts: list[Text], weights: str) -> tuple[torch.Tensor, int]:
+    """With the bytes of the weights."""
+    model = load_engine(EngineSettings(speculation="off", weights=weights, backend="cpu")).target
+    logits = torch.cat([part for text in texts for part in _answer_logits(model, *text)])
+    return logits, Checkpoint(DEFAULT_MODEL).shape.weight_bytes(model.backend)
+
+
+def _answer_logits(model: PagedModel, tokens: list[int], count: int) -> Iterator[torch.Tensor]:
+    table = BlockTable(model.pool, "")
+    table.reserve(len(tokens))
+    for start in range(len(tokens) - count, len(tokens), MAX_NODES):
+        root, *chain = tokens[start : start + MAX_NODES]
+        tree = Tree.from_candidates(root, Candidates.chain(chain))
+        yield model.forward([Span(table, tokens[table.length : start], tree)]).clone()
+        table.advance(tokens, start + len(tree))
+    table.release()
+
+
+def their_logits(texts: list[Text], weights: str) -> torch.Tensor:
+    with tempfile.TemporaryDirectory() as folder, contenders.peer("llama.cpp", weights) as peer:
+        file = Path(folder, "logits.npy")
+        peer.call("save_logits", texts, str(file))
+        return torch.from_numpy(np.load(file))
+
+
+def divergence(exact: torch.Tensor, other: torch.Tensor) -> float:
+    """The mean KL divergence, in nats."""
+    total = 0.0
+    for first, second in zip(exact.split(100), other.split(100), strict=True):
+        p, q = first.double().log_softmax(1), second.double().log_softmax(1)
+        total += (p.exp() * (p - q)).sum().item()
+    return total / len(exact)
