@@ -60,4 +60,5 @@ def machine() -> str:
         if flag in fields.get("flags", "").split()
     ]
     kind = f"family {fields.get('cpu family', '?')}, model {fields.get('model', '?')}"
-    return f"{usable_cores()} cores of {fields.get('model name', 'an unnamed processor')} ({kind}; {', '.join(flags)})"
+    name = fields.get("model name", "an unnamed processor")
+    return f"{usable_cores()} cores of {name} ({kind}; {', '.join(flags)})"

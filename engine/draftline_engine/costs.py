@@ -97,7 +97,7 @@ def _features(work: Work) -> Floats:
 
 
 def _fit(passes: Floats) -> Floats:
-    """Weights, none negative, that make each of `passes @ weights` near 1, without straying from the guess."""
+    """Weights, none negative, that make each of `passes @ weights` near 1, and stay close to the guess."""
     guess = GUESS / np.median(passes @ GUESS)
     guess[0] = min(guess[0], 1 / passes[:, 0].max())
     leeway = np.array([1 / passes[:, 0].max(), *guess[1:]])

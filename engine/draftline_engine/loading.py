@@ -20,7 +20,7 @@ from draftline_kernels.host import trim_heap
 if TYPE_CHECKING:
     from draftline_engine.models.checkpoint import Checkpoint
 
-CACHE_SHARE = 0.8  # Of the memory left beside the weights and their working space, when the number of blocks is not set.
+CACHE_SHARE = 0.8  # Of the memory left beside the weights, when the number of blocks is not set.
 MOST_CATCH_UP_CHUNKS = 8  # A draft model reads as many prompt budgets in a step as it is times smaller.
 
 
@@ -93,8 +93,9 @@ def _count_blocks(settings: EngineSettings, backend: Backend, models: Mapping[Ch
     fitting = (free - weights - backend.working_bytes) // block
     if fitting < 2:
         raise LoadError(
-            f"the weights and their working space take {_gib(weights + backend.working_bytes)}, and {_gib(free)} "
-            f"is free on {backend.description}: choose a smaller model, or give the server more memory"
+            f"the weights and their working space take {_gib(weights + backend.working_bytes)}, and "
+            f"{_gib(free)} is free on {backend.description}: "
+            "choose a smaller model or narrower --weights, or give the server more memory"
         )
     if settings.kv_blocks is None:
         return max(2, min(int(fitting * CACHE_SHARE), backend.max_default_blocks))

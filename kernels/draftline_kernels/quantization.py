@@ -21,6 +21,10 @@ class Quantized(NamedTuple):
     scales: Tensor  # bf16 [outputs, groups, 1]
 
 
+def middle_level(bits: int) -> int:
+    return 1 << (bits - 1)
+
+
 def quantize(weight: Tensor, bits: int) -> Quantized:
     chunks = [_quantize(rows, bits) for rows in weight.split(max(1, CHUNK_WEIGHTS // weight.shape[1]))]
     return Quantized(*map(torch.cat, zip(*chunks, strict=True)))
@@ -29,7 +33,7 @@ def quantize(weight: Tensor, bits: int) -> Quantized:
 def rounded(weight: Tensor, bits: int) -> Tensor:
     """The values that a weight has once it is quantized."""
     levels, scales = quantize(weight, bits)
-    return ((levels.float() - 2 ** (bits - 1)) * scales).flatten(1)[:, : weight.shape[1]]
+    return ((levels.float() - middle_level(bits)) * scales).flatten(1)[:, : weight.shape[1]]
 
 
 def _quantize(weight: Tensor, bits: int) -> Quantized:
@@ -37,10 +41,11 @@ def _quantize(weight: Tensor, bits: int) -> Quantized:
         1, (-1, GROUP)
     )
     lowest, highest = groups.aminmax(dim=2, keepdim=True)
-    peaks, middle = torch.where(highest >= -lowest, highest, lowest), 2 ** (bits - 1)
+    peaks, middle = torch.where(highest >= -lowest, highest, lowest), middle_level(bits)
 
     def levels_at(scales: Tensor) -> Tensor:
-        return (groups * (1 / scales.float()).clamp(-1e30, 1e30)).clamp(-middle, middle - 1).round()
+        inverses = scales.float().reciprocal().clamp(-1e30, 1e30)
+        return torch.clamp(groups * inverses, -middle, middle - 1).round()
 
     tried = torch.stack([(peaks / level).bfloat16() for level in PEAK_LEVELS[bits]])
     errors = torch.stack([(levels_at(s) * s - groups).square().sum(2, keepdim=True) for s in tried])

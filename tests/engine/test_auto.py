@@ -48,7 +48,8 @@ def test_trees_shrink_to_nothing_under_load_and_come_back():
         depths.append(
             (after.drafted_tokens - before.drafted_tokens) / (after.target_steps - before.target_steps)
         )
-    assert depths[0] > 3 and depths[1] < 0.3 and depths[2] > 3, depths
+    assert min(depths[0], depths[2]) > 3, depths
+    assert depths[1] < 0.3, depths
 
 
 def test_probes_find_a_drafter_that_has_become_useful():

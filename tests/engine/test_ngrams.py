@@ -24,11 +24,14 @@ def test_the_store_is_bounded_and_finds_only_true_matches_under_one_salt(outputs
     store = OutputStore(40)
     for salt, text in outputs:
         store.add(salt, text)
-        assert store.tokens <= 40 and len(store._latest) <= 2 * 40 and len(store._outputs) <= 40
+        assert store.tokens <= 40
+        assert len(store._latest) <= 2 * 40
+        assert len(store._outputs) <= 40
         assert len(text) < 4 or store.find(salt, text[:-1]).length >= 3
     if (match := store.find("x", ending)).length:
         assert ("x", match.text) in outputs
-        assert match.text[: match.end].endswith(ending[-match.length :]) and match.end < len(match.text)
+        assert match.text[: match.end].endswith(ending[-match.length :])
+        assert match.end < len(match.text)
 
 
 def test_an_earlier_output_is_a_draft_under_its_own_salt_alone(tiny):
@@ -42,4 +45,5 @@ def test_an_earlier_output_is_a_draft_under_its_own_salt_alone(tiny):
 
     first, other, again = run("a"), run("b"), run("a")
     assert other == first
-    assert first.accepted_tokens < 5 and again.accepted_tokens > 45
+    assert first.accepted_tokens < 5
+    assert again.accepted_tokens > 45

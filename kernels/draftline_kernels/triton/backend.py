@@ -74,7 +74,8 @@ class TritonBackend(Backend):
     def description(self) -> str:
         device = torch.cuda.get_device_name(self.device) if self.device.type == "cuda" else "interpreted"
         mode = "deterministic" if self.deterministic else "not deterministic"
-        return f"triton ({device}, {str(self.dtype).removeprefix('torch.')}, {self.precision.name} weights, {mode})"
+        dtype = str(self.dtype).removeprefix("torch.")
+        return f"triton ({device}, {dtype}, {self.precision.name} weights, {mode})"
 
     @property
     def weight_bytes(self) -> float:

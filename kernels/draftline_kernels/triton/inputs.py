@@ -34,7 +34,8 @@ class Tiling:
         return max(1, min(MOST_SPLITS, self.wanted_programs // max(1, tiles)))
 
     def tile_counts(self, step: Step) -> NDArray[np.int32]:
-        return -(-np.diff(step.row_starts) * self.group // self.queries)
+        counts: NDArray[np.int32] = -(-np.diff(step.row_starts) * self.group // self.queries)
+        return counts
 
 
 @dataclass(frozen=True, slots=True)

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from draftline_kernels.quantization import GROUP, quantize
+from draftline_kernels.quantization import GROUP, middle_level, quantize
 
 
 @dataclass(frozen=True, slots=True)
@@ -36,5 +36,6 @@ class Matrix:
         levels = values.unflatten(1, (-1, GROUP))
         if self.bits == 4:
             levels = torch.stack([levels & 15, levels >> 4], dim=2).flatten(1, 2)
-        weights = (levels.float() - 2 ** (self.bits - 1)) * self.scales.index_select(1, indices).T[..., None]
+        scales = self.scales.index_select(1, indices).T.unsqueeze(2)
+        weights: Tensor = (levels.float() - middle_level(self.bits)) * scales
         return weights.flatten(1)[:, : self.inputs].contiguous()
