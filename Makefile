@@ -6,6 +6,8 @@ export PATH := $(PATH):$(CURDIR)/.tools/bin
 
 NATIVE := $(shell find kernels -name '*.cpp' -o -name '*.h')
 PIP := $(BIN)/pip install --constraint constraints.txt
+# Workers share the cores, so a thread that waits must not spin.
+PYTEST := OMP_WAIT_POLICY=passive $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist worksteal
 
 .PHONY: install serve test lint format proto proto-check triton-check gpu-check bench tools clean
 
@@ -15,11 +17,11 @@ serve: install
 	$(BIN)/draftline serve $(ARGS)
 
 test: lint
-	$(BIN)/pytest $(ARGS)
+	$(PYTEST) $(ARGS)
 
 # Part of `test`.
 triton-check: install .venv/dev-installed
-	$(BIN)/pytest tests/triton $(ARGS)
+	$(PYTEST) tests/triton $(ARGS)
 
 # Installs nothing, since GPU machines often have no network. It needs PyTorch with CUDA, Triton,
 # transformers, pytest and hypothesis: in .venv, or else in $(PYTHON).

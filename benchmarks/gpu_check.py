@@ -25,8 +25,10 @@ def run_stage(stage: str, rehearse: bool) -> int:
         # The suite runs them all in the interpreter anyway, so a rehearsal takes a few.
         return pytest.main([*KERNEL_TESTS, "-q", "--tb=short", *(["-k", "copy"] if rehearse else [])])
 
-    from gpu import checks, figures, models
+    from gpu import checks, figures, interpreter, models
 
+    if rehearse:
+        interpreter.adjust_interpreter()
     stages = {
         "graphs": checks.graphs_equal_eager_launches,
         "same-tokens": checks.deterministic_tokens_never_change,

@@ -69,16 +69,12 @@ class CostModel:
         """The most rows that cost that multiple of one row."""
         return int(np.interp(multiple * self._curve[0], self._curve, KNOTS))
 
-    def has_seen(self, rows: int) -> bool:
-        """Whether passes of about that size have been timed more than once."""
-        return len(self._kept_near(rows)) > 1
-
     def learn(self, work: Work, seconds: float) -> None:
         if not work.rows or seconds <= 0:
             return
-        kept = self._kept_near(work.rows)
+        kept = self._kept[bisect_left(KNOTS, work.rows)]
         is_known = len(kept) == KEPT_PASSES
-        if self.has_seen(work.rows):
+        if len(kept) > 1:
             surprise = min(max(math.log(seconds / self.seconds(work)), -4 * NOISE), 4 * NOISE)
             self._pace *= math.exp(surprise / PACE_MEMORY)
         kept.append(_features(work) * self._pace / seconds)
@@ -86,9 +82,6 @@ class CostModel:
         if not is_known or self.passes % REFIT_EVERY == 0:
             self._weights = _fit(np.array([row for rows in self._kept for row in rows]))
             self._curve = np.cumsum(self._weights[: 1 + STRETCHES] * np.diff(KNOTS, prepend=0))
-
-    def _kept_near(self, rows: int) -> deque[Floats]:
-        return self._kept[bisect_left(KNOTS, rows)]
 
 
 def _features(work: Work) -> Floats:

@@ -22,6 +22,7 @@ from draftline_engine.tree import MAX_NODES, Tree
 SPEEDUP_MEMORY = 24  # Steps.
 ROWS_AHEAD = 8  # A row's price is the least mean over this many more, since costs rise in jumps.
 LEAST_REACH = 0.02
+LEAST_PASSES = 2  # Of the target, before its costs are believed. The first one is cold.
 
 # The cost of other sizes is learnt only by trying them, so now and then a step is resized on purpose.
 RESIZING = (*[1] * 5, 1.4, *[1] * 11, 0.7, *[1] * 6)
@@ -44,7 +45,7 @@ class AutoPolicy:
 
     def grow(self, drafts: Sequence[Draft], plain: Work) -> Mapping[Draft, Tree]:
         """The trees to add to a step that would otherwise be `plain`."""
-        if not (drafts and self._costs.has_seen(plain.rows)):
+        if not drafts or self._costs.passes < LEAST_PASSES:
             return {}
         # A prompt's rows count as tokens too, or trees would seem cheap beside them and hold them up.
         plain_seconds, recent = self._costs.seconds(plain), self._recent[plain.rows.bit_length()]

@@ -99,6 +99,7 @@ class Inputs:
         """Copy a step in, with one transfer. With `None`, every row is padding."""
         words = np.zeros(self._tables_start + (step.block_tables.size if step else 0), np.int32)
         words[self._fields["slots"]] = NO_SLOT
+        words[self._fields["counts"]] = 0, 1  # Attention divides by the splits, even with no tile.
         if step:
             for name, values in self._arrays(step).items():
                 words[self._fields[name]][: len(values)] = values

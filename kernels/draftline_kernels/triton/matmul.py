@@ -28,12 +28,13 @@ class Tile(NamedTuple):
 # Few rows wait for memory, so they want many programs. Many rows want each load to be used more.
 NARROW = Tile(rows=64, outputs=32, warps=4, stages=8)
 WIDE = Tile(rows=128, outputs=128, warps=8, stages=3)
+WIDE_4_BITS = WIDE._replace(outputs=64)  # Unpacking takes registers.
 MOST_NARROW_ROWS = 128
 
 
 def matmul(x: Tensor, weight: Matrix, bias: Tensor | None, dtype: torch.dtype) -> Tensor:
     rows, outputs = len(x), len(weight.values)
-    tile = NARROW if rows <= MOST_NARROW_ROWS else WIDE
+    tile = NARROW if rows <= MOST_NARROW_ROWS else WIDE_4_BITS if weight.bits == 4 else WIDE
     y = x.new_empty(rows, outputs, dtype=dtype)
     _matmul[triton.cdiv(rows, tile.rows), triton.cdiv(outputs, tile.outputs)](
         x,
