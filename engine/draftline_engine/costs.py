@@ -1,6 +1,7 @@
 """What a pass of a model costs on this machine, learnt from the passes that really run."""
 
 import math
+import statistics
 from bisect import bisect_left
 from collections import deque
 from collections.abc import Iterable
@@ -18,6 +19,7 @@ STRETCHES = len(KNOTS) - 1
 NOISE = 0.05  # Of one measurement, as a share of it.
 KEPT_PASSES = 6  # For each stretch, so that a rare size is not forgotten.
 PACE_MEMORY = 8  # Passes.
+PACE_RETURN = 48  # Passes. The pace leans back to 1, or it and the weights would drift apart without end.
 REFIT_EVERY = 16  # Passes, once their size is known.
 
 # The first guess, as shares of a pass with one row: that pass, each further row, then `Work`'s others.
@@ -48,6 +50,7 @@ class CostModel:
     def __init__(self) -> None:
         self.passes = 0
         self._pace = 1.0  # Follows whatever else slows the machine down.
+        self._usual_surprise = 0.0  # The fit leans to fast passes, which is no change of pace.
         self._weights = np.zeros(len(GUESS))
         self._curve = np.zeros(len(KNOTS))  # The cost of rows alone, at each knot.
         # The features of recent passes, each divided by its seconds at a pace of 1.
@@ -75,18 +78,24 @@ class CostModel:
         kept = self._kept[bisect_left(KNOTS, work.rows)]
         is_known = len(kept) == KEPT_PASSES
         if len(kept) > 1:
-            surprise = min(max(math.log(seconds / self.seconds(work)), -4 * NOISE), 4 * NOISE)
-            self._pace *= math.exp(surprise / PACE_MEMORY)
+            surprise = _surprise(self.seconds(work) / seconds) - self._usual_surprise
+            self._pace *= math.exp(surprise / PACE_MEMORY - math.log(self._pace) / PACE_RETURN)
         kept.append(_features(work) * self._pace / seconds)
         self.passes += 1
         if not is_known or self.passes % REFIT_EVERY == 0:
-            self._weights = _fit(np.array([row for rows in self._kept for row in rows]))
+            passes = np.array([row for rows in self._kept for row in rows])
+            self._weights = _fit(passes)
+            self._usual_surprise = statistics.fmean(map(_surprise, passes @ self._weights))
             self._curve = np.cumsum(self._weights[: 1 + STRETCHES] * np.diff(KNOTS, prepend=0))
 
 
 def _features(work: Work) -> Floats:
     stretches = np.minimum(np.maximum(work.rows, KNOTS[:-1]), KNOTS[1:]) - KNOTS[:-1]
     return np.concatenate([[1], stretches, work[1:]])
+
+
+def _surprise(expected_share: float) -> float:
+    return min(max(-math.log(expected_share), -4 * NOISE), 4 * NOISE)
 
 
 def _fit(passes: Floats) -> Floats:

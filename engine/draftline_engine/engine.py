@@ -27,6 +27,7 @@ if TYPE_CHECKING:
 
 # While streams are running, a step with a prompt's chunk takes about this many steps of one row.
 SMOOTH_STEP = 8
+MOST_STEP_NODES = 1024  # Below the roots. Each takes a row of logits, so this bounds a step's memory.
 
 
 class Engine:
@@ -179,7 +180,11 @@ class Engine:
         streams = [state for state in ready if state.usage.output_tokens and not state.candidates]
         plain = Work.of((n, n == state.pending, state.table.length + n) for state, n in counts.items())
         drafted = self.speculator.draft(streams, plain)
-        return {state: _fit(state, state.candidates or drafted.get(state)) for state in ready}
+        trees, spare_nodes = {}, MOST_STEP_NODES
+        for state in ready:
+            trees[state] = _fit(state, state.candidates or drafted.get(state), spare_nodes)
+            spare_nodes -= len(trees[state]) - 1
+        return trees
 
     def _commit(self, state: RequestState, span: Span, chosen: Sequence[int], logits: Tensor) -> None:
         """Verify a span's tree, and pass its tokens through the stop rules one at a time."""
@@ -228,12 +233,12 @@ class Engine:
         self._updates.append(state.update(tokens, proposal))
 
 
-def _fit(state: RequestState, tree: Tree | None) -> Tree:
+def _fit(state: RequestState, tree: Tree | None, spare_nodes: int) -> Tree:
     """As much of a tree as has room, with its slots reserved. A tree never causes a preemption."""
     if tree is None:
         return Tree(state.tokens[-1])
     root = len(state.tokens) - 1
-    tree = tree.cut(depth=state.remaining - 1, size=min(MAX_NODES, state.table.reach - root))
+    tree = tree.cut(depth=state.remaining - 1, size=min(MAX_NODES, 1 + spare_nodes, state.table.reach - root))
     state.table.reserve(root + len(tree))
     return tree
 

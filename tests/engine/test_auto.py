@@ -130,3 +130,10 @@ def test_calibration_learns_what_confidence_and_agreement_are_worth():
         calibration.learn((opinions, 1 if generator.random() < chance else 0) for opinions, chance in cases)
     for opinions, chance in cases:
         assert calibration.probabilities(opinions)[1] == pytest.approx(chance, abs=0.06)
+
+
+def test_a_rare_size_keeps_its_cost_through_a_long_and_noisy_life():
+    generator, costs = random.Random(0), CostModel()
+    for rows in [192] * 3 + generator.choices([1, 2, 3, 4, 5], k=10_000):
+        costs.learn(Work(rows), (0.02 + rows / 1000) * generator.lognormvariate(0, 0.2))
+    assert costs.seconds(Work(192)) == pytest.approx(0.212, rel=0.4)

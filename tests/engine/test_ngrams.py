@@ -47,3 +47,16 @@ def test_an_earlier_output_is_a_draft_under_its_own_salt_alone(tiny):
     assert other == first
     assert first.accepted_tokens < 5
     assert again.accepted_tokens > 45
+
+
+def test_a_proposal_draws_on_its_own_context_and_on_no_earlier_output(tiny):
+    engine, prompt = engine_for(tiny), list(range(10, 20))
+    earlier = run_alone(engine, request_for(prompt, 20, temperature=5, seed=1, ignore_eos=True)).ids
+
+    def proposal(tokens):
+        engine.propose(0, request_for(tokens), 4)
+        (update,) = engine.step()
+        return list(update.proposal.tokens)
+
+    assert proposal(prompt) == []
+    assert proposal(prompt + earlier + prompt) == earlier[:4]

@@ -7,6 +7,7 @@ from dataclasses import replace
 import pytest
 
 from draftline_engine import Candidates, Ending, Usage
+from draftline_engine import engine as engine_module
 from support.fake_model import VOCABULARY, expected_output, fake_engine
 from support.running import Output, request_for, run_alone, run_together
 
@@ -154,3 +155,19 @@ def test_leaving_generate_early_frees_the_blocks():
     tokens.close()
     assert not engine.has_work
     assert engine.stats().active_blocks == 0
+
+
+def test_verifications_that_exceed_a_steps_nodes_take_several_steps(monkeypatch):
+    monkeypatch.setattr(engine_module, "MOST_STEP_NODES", 10)
+    engine, requests = fake_engine(), [request_for([3, 4, 5], 9, seed=i, ignore_eos=True) for i in range(4)]
+    truths = [output.ids for output in run_together(engine, requests)]
+    for index, request in enumerate(requests):
+        engine.add(index, request, Candidates.chain(truths[index][:8]))
+    outputs, nodes = [Output() for _ in requests], []
+    while engine.has_work:
+        before = engine.stats().usage.drafted_tokens
+        for update in engine.step():
+            outputs[update.request_id].take(update)
+        nodes.append(engine.stats().usage.drafted_tokens - before)
+    assert max(nodes) == 10
+    assert [output.ids for output in outputs] == truths

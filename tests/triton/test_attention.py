@@ -3,9 +3,17 @@
 import pytest
 import torch
 
+from draftline_engine.batch import Span
 from draftline_engine.cache.table import BlockTable
+from draftline_engine.tree import Candidates, Tree
 from support.gpu import HAS_GPU, assert_near_reference, every_mode, every_type, triton_backend
-from support.operations import RAGGED, assert_nodes_equal_prompt_tokens, attention_model, run_ragged
+from support.operations import (
+    NAN_TOKEN,
+    RAGGED,
+    assert_nodes_equal_prompt_tokens,
+    attention_model,
+    run_ragged,
+)
 
 SHAPES = [
     {"heads": 2, "group": 1, "key_width": 64, "value_width": 64},
@@ -65,3 +73,12 @@ def test_a_deterministic_request_gets_the_same_bits_alone_and_in_a_batch():
     backend, requests = triton_backend(deterministic=True), [(270, 0, 6), (3, 30, 1), (0, 0, 1)]
     alone, together = (run_ragged(attention_model(backend, **SMALL), r) for r in (requests[:1], requests))
     assert torch.equal(alone, together[:6])
+
+
+@every_mode
+def test_a_node_that_is_not_a_number_spoils_only_the_rows_that_see_it(deterministic):
+    model = attention_model(triton_backend(fp16=True, deterministic=deterministic), **SMALL)
+    table = BlockTable(model.pool, "")
+    table.reserve(7)
+    tree = Tree.from_candidates(1, Candidates([NAN_TOKEN, 2, 3], [-1, -1, 0]))
+    assert model.forward([Span(table, [4, 5, 6], tree)]).isnan().any(1).tolist() == [False, True, False, True]

@@ -11,8 +11,9 @@ from draftline_engine.tree import ROOT, Tree
 class Draft:
     """A tree of candidates, usually larger than the part of it that the target will check."""
 
-    def __init__(self, request: RequestState, depth: int, calibration: Calibration) -> None:
+    def __init__(self, request: RequestState, depth: int, calibration: Calibration, is_shown: bool) -> None:
         self.request = request
+        self.is_shown = is_shown  # The caller gets the tree itself, so it must hold no other's text.
         self.depth = depth  # The most that is wanted.
         self.tree = Tree(request.tokens[-1])
         self.children: list[list[int]] = [[]]  # In the order in which they were offered.

@@ -46,7 +46,8 @@ class NgramDrafter:
             text = self._texts[request] = text + _as_text(request.tokens[len(text) :])
             for node in nodes:
                 ending = (text[-LONGEST_MATCH:] + _as_text(draft.tree.tokens_to(node)))[-LONGEST_MATCH:]
-                own, stored = longest_match(text, ending), self.store.find(request.request.cache_salt, ending)
+                own = longest_match(text, ending)
+                stored = Match() if draft.is_shown else self.store.find(request.request.cache_salt, ending)
                 self._offer_chain(draft, node, stored if stored.length > own.length else own)
         return Work.of((len(nodes), 0, len(draft.request.tokens)) for draft, nodes in wanted.items())
 

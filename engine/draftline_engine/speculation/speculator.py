@@ -56,7 +56,7 @@ class Speculator:
 
     def propose(self, depths: Mapping[RequestState, int]) -> dict[RequestState, Tree]:
         """A tree for each request, except those for which the drafter is still catching up."""
-        drafts = self._open(depths)
+        drafts = self._open(depths, are_shown=True)
         trees = {request: Tree(request.tokens[-1]) for request in depths}
         for draft, tree in self._grow_to_depth(drafts).items():
             trees[draft.request] = tree
@@ -71,9 +71,9 @@ class Speculator:
         if self._auto and request.ending in (Ending.STOP, Ending.LENGTH):
             self._auto.note_ending(request)
 
-    def _open(self, depths: Mapping[RequestState, int]) -> list[Draft]:
+    def _open(self, depths: Mapping[RequestState, int], are_shown: bool = False) -> list[Draft]:
         wanted = depths.items() if self.drafters else ()
-        return [Draft(request, depth, self._calibration) for request, depth in wanted if depth > 0]
+        return [Draft(request, depth, self._calibration, are_shown) for request, depth in wanted if depth > 0]
 
     def _grow_to_depth(self, drafts: Sequence[Draft]) -> dict[Draft, Tree]:
         return grow_to_depth(drafts, self.drafters[-1]) if drafts else {}

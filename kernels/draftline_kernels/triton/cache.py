@@ -57,6 +57,7 @@ class TritonCache:
             WIDTH=width,
             KEY_WIDTH=self.layout.key_width,
             PAIRS=rotary.shape[-1],
+            LARGEST=torch.finfo(qkv.dtype).max,
             COLUMNS=COLUMNS,
         )
         return queries
@@ -96,6 +97,7 @@ def _rotate_and_store(
     WIDTH: tl.constexpr,
     KEY_WIDTH: tl.constexpr,
     PAIRS: tl.constexpr,
+    LARGEST: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
     row = tl.program_id(0).to(tl.int64)
@@ -113,5 +115,8 @@ def _rotate_and_store(
     tl.store(queries_ptr + row * QUERIES_END + columns, rotated, columns < QUERIES_END)
     slot = tl.load(slots_ptr + row).to(tl.int64)
     is_cached = (columns >= QUERIES_END) & (columns < WIDTH)
+    # Attention gives a value that a row may not see a weight of 0, which hides it only if it is finite.
+    finite = tl.where(own == own, tl.clamp(own, -LARGEST, LARGEST), 0.0)
+    cached = tl.where(columns < KEYS_END, rotated, finite)
     if slot >= 0:
-        tl.store(cache_ptr + slot * (WIDTH - QUERIES_END) + columns - QUERIES_END, rotated, is_cached)
+        tl.store(cache_ptr + slot * (WIDTH - QUERIES_END) + columns - QUERIES_END, cached, is_cached)
