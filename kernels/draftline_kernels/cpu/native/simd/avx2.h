@@ -74,7 +74,7 @@ inline void store_low_bytes(Vec first, Vec second, void* p) {
                       _mm256_permutevar8x32_epi32(bytes, _mm256_setr_epi32(0, 4, 1, 5, 2, 6, 3, 7)));
 }
 
-// Four inputs' levels for each of 16 outputs. Those of 8 bits are made signed.
+// Four inputs' levels for each of 16 outputs.
 struct Levels {
   __m256i low, high;
 
@@ -82,46 +82,93 @@ struct Levels {
   static Levels load(const Word* p, bool high_halves) {
     const auto half = [&](Index start) {
       const __m256i line = _mm256_loadu_si256(reinterpret_cast<const __m256i*>(p + start));
-      if (Bits == 8) return _mm256_xor_si256(line, _mm256_set1_epi8(-128));
+      if (Bits == 8) return line;
       return _mm256_and_si256(high_halves ? _mm256_srli_epi16(line, 4) : line, _mm256_set1_epi8(15));
     };
     return {half(0), half(8)};
   }
 };
 
+// As a float, since only that broadcast needs no arithmetic unit on AMD.
+inline __m256i broadcast(const std::int32_t& word) {
+  __m256i lanes;
+  asm("vbroadcastss %1, %0" : "=x"(lanes) : "m"(word));
+  return lanes;
+}
+
+// Otherwise the compiler regroups the additions, and spills their terms.
+inline __m256i pinned(__m256i sums) {
+  asm("" : "+x"(sums));
+  return sums;
+}
+
 // Exact sums of `(level - middle) * input` over one group. `correction` is `-middle` times its inputs' sum.
-//
-// The byte product adds pairs in 16 bits. A whole group of 4-bit levels fits in those. At 8 bits one
-// pair fits only if the weight's sign is moved to the input.
 template <int Bits>
-struct Products {
-  static constexpr Index kRows = 4, kPanels = 1;  // As many as fit in the registers.
+struct Products;
+
+// The byte product adds pairs in 16 bits, where a whole group of 4-bit levels fits.
+template <>
+struct Products<4> {
+  static constexpr Index kRows = 2, kPanels = 1;  // More rows push levels out of the registers.
+  using Quad = std::int32_t;
 
   __m256i low, high;
 
-  static Products start(std::int32_t /*correction*/) {
+  static void store(Vec first, Vec second, Quad* quads) { store_low_bytes(first, second, quads); }
+  static Products start(const std::int32_t& /*correction*/) {
     return {_mm256_setzero_si256(), _mm256_setzero_si256()};
   }
-  void add(Levels levels, std::int32_t inputs) {
-    const auto half = [x = _mm256_set1_epi32(inputs)](__m256i sums, __m256i w) {
-      sums = Bits == 4 ? _mm256_add_epi16(sums, _mm256_maddubs_epi16(w, x))
-                       : _mm256_add_epi32(
-                             sums, widen(_mm256_maddubs_epi16(_mm256_abs_epi8(w), _mm256_sign_epi8(x, w))));
-      asm("" : "+x"(sums));  // Otherwise the compiler regroups the additions, and spills their terms.
-      return sums;
-    };
-    low = half(low, levels.low);
-    high = half(high, levels.high);
+  void add(Levels levels, const Quad& inputs) {
+    const __m256i x = broadcast(inputs);
+    low = pinned(_mm256_add_epi16(low, _mm256_maddubs_epi16(levels.low, x)));
+    high = pinned(_mm256_add_epi16(high, _mm256_maddubs_epi16(levels.high, x)));
   }
-  Vec finish(std::int32_t correction) const {
-    const auto half = [&](__m256i sums) {
-      return _mm256_cvtepi32_ps(Bits == 8 ? sums
-                                          : _mm256_add_epi32(widen(sums), _mm256_set1_epi32(correction)));
+  Vec finish(const std::int32_t& correction) const {
+    const auto half = [start = broadcast(correction)](__m256i pairs) {
+      return _mm256_cvtepi32_ps(_mm256_add_epi32(_mm256_madd_epi16(pairs, _mm256_set1_epi16(1)), start));
     };
     return {half(low), half(high)};
   }
+};
 
-  static __m256i widen(__m256i pairs) { return _mm256_madd_epi16(pairs, _mm256_set1_epi16(1)); }
+// A pair of 8-bit products would overflow the byte product, so these are 16-bit products.
+template <>
+struct Products<8> {
+  static constexpr Index kRows = 2, kPanels = 1;  // More rows push levels out of the registers.
+  struct Quad {
+    std::int32_t even, odd;  // Inputs 0 and 2, and inputs 1 and 3.
+  };
+
+  __m256i low, high;
+
+  static void store(Vec first, Vec second, Quad* quads) {
+    std::int8_t bytes[2 * kLanes];
+    store_low_bytes(first, second, bytes);
+    const __m128i order = _mm_setr_epi8(0, 2, 1, 3, 4, 6, 5, 7, 8, 10, 9, 11, 12, 14, 13, 15);
+    for (Index i = 0; i < 2; ++i) {
+      const __m128i half =
+          _mm_shuffle_epi8(_mm_loadu_si128(reinterpret_cast<const __m128i*>(bytes) + i), order);
+      _mm256_storeu_si256(reinterpret_cast<__m256i*>(quads) + i, _mm256_cvtepi8_epi16(half));
+    }
+  }
+  static Products start(const std::int32_t& correction) {
+    const __m256i start = broadcast(correction);
+    return {start, start};
+  }
+  void add(Levels levels, const Quad& inputs) {
+    const __m256i mask = _mm256_set1_epi16(255);
+    add_pair(_mm256_and_si256(levels.low, mask), _mm256_and_si256(levels.high, mask), inputs.even);
+    add_pair(_mm256_srli_epi16(levels.low, 8), _mm256_srli_epi16(levels.high, 8), inputs.odd);
+  }
+  Vec finish(const std::int32_t& /*correction*/) const {
+    return {_mm256_cvtepi32_ps(low), _mm256_cvtepi32_ps(high)};
+  }
+
+  void add_pair(__m256i low_levels, __m256i high_levels, const std::int32_t& inputs) {
+    const __m256i x = broadcast(inputs);
+    low = pinned(_mm256_add_epi32(low, _mm256_madd_epi16(low_levels, x)));
+    high = pinned(_mm256_add_epi32(high, _mm256_madd_epi16(high_levels, x)));
+  }
 };
 
 }  // namespace

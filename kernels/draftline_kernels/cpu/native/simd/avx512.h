@@ -70,9 +70,11 @@ struct Levels {
 template <int Bits>
 struct Products {
   static constexpr Index kRows = 4, kPanels = 2;  // As many as fit in the registers.
+  using Quad = std::int32_t;                      // Four inputs, a signed byte each.
 
   __m512i sums;
 
+  static void store(Vec first, Vec second, Quad* quads) { store_low_bytes(first, second, quads); }
   static Products start(std::int32_t correction) { return {_mm512_set1_epi32(correction)}; }
   void add(Levels levels, std::int32_t inputs) {
     sums = _mm512_dpbusd_epi32(sums, levels.bytes, _mm512_set1_epi32(inputs));

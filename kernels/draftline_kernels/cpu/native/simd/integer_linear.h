@@ -18,18 +18,20 @@ constexpr Index kTaskStrips = 4;
 constexpr Index kRoundedRows = 8;
 
 // One row's inputs of one group. They are laid out as [group][row].
+template <int Bits>
 struct InputGroup {
-  std::int32_t quads[kGroup / 4];  // Four signed bytes each.
+  typename Products<Bits>::Quad quads[kGroup / 4];
   float scale;
   std::int32_t correction;
 };
 
-inline void round_group(const float* x, Index count, Index middle, InputGroup& group) {
+template <int Bits>
+void round_group(const float* x, Index count, Index middle, InputGroup<Bits>& group) {
   const Vec first = load_some(x, count), second = load_some(x + kLanes, count - kLanes), zero = Vec::all(0);
   const float peak = max_of(max(max(first, second), zero - min(first, second)));
   const Vec inverse = Vec::all(127 / std::max(peak, 1e-30F)), rounder = Vec::all(kRounder);
   const Vec low = fma(first, inverse, rounder), high = fma(second, inverse, rounder);
-  store_low_bytes(low, high, group.quads);
+  Products<Bits>::store(low, high, group.quads);
   // If an input is not a number, neither is the sum, and the scale passes that on.
   const float sum = sum_of((low - rounder) + (high - rounder));
   group.scale = sum == sum ? peak * (1.0F / 127) : sum;
@@ -61,7 +63,7 @@ class WeightGroup {
 
   template <Index Count>
   [[gnu::always_inline]] void add_to(float* sums, Index row_stride, Index panel_stride,
-                                     const InputGroup* rows) const {
+                                     const InputGroup<Bits>* rows) const {
     Products<Bits> products[Count * Width];
 #pragma GCC unroll 8
     for (Index i = 0; i < Count * Width; ++i) products[i] = Products<Bits>::start(rows[i / Width].correction);
@@ -73,7 +75,7 @@ class WeightGroup {
     }
 #pragma GCC unroll 8
     for (Index i = 0; i < Count * Width; ++i) {
-      const InputGroup& row = rows[i / Width];
+      const InputGroup<Bits>& row = rows[i / Width];
       float* sum = sums + i / Width * row_stride + i % Width * panel_stride;
       fma(products[i].finish(row.correction), scales_[i % Width] * Vec::all(row.scale), Vec::load(sum))
           .store(sum);
@@ -88,9 +90,10 @@ class WeightGroup {
 };
 
 // `Width` panels, `apart` panels from each other, so that each stream runs on from one call to the next.
-template <int Bits, Index Width>
-[[gnu::noinline]] void multiply_strip(const InputGroup* inputs, const Panels weight, Index panel, Index apart,
-                                      const Rows y) {
+// The rows are `First`, and then whole tiles.
+template <int Bits, Index Width, Index First>
+[[gnu::noinline]] void multiply_strip(const InputGroup<Bits>* inputs, const Panels weight, Index panel,
+                                      Index apart, const Rows y) {
   constexpr Index kRows = Products<Bits>::kRows;
   float* sums = y.data + panel * kLanes;
   for (Index i = 0; i < y.count * Width; ++i)
@@ -101,29 +104,29 @@ template <int Bits, Index Width>
   for (Index group = 0; group < weight.groups(); ++group, inputs += y.count) {
     const WeightGroup<Bits, Width> held(words + group * Bits / Panels::kPlanes * kLanes,
                                         scales + group * kLanes, weight, apart);
-    Index row = 0;
-    for (; row + kRows <= y.count; row += kRows) {
+    held.template add_to<First>(sums, y.stride, apart * kLanes, inputs);
+    for (Index row = First; row < y.count; row += kRows)
       held.template add_to<kRows>(sums + row * y.stride, y.stride, apart * kLanes, inputs + row);
-    }
-    for (; row < y.count; ++row)
-      held.template add_to<1>(sums + row * y.stride, y.stride, apart * kLanes, inputs + row);
   }
 }
 
 template <int Bits>
-void multiply_panels(const InputGroup* inputs, Panels weight, Index first, Index last, Rows y) {
-  constexpr Index kWidth = Products<Bits>::kPanels;
+void multiply_panels(const InputGroup<Bits>* inputs, Panels weight, Index first, Index last, Rows y) {
+  constexpr Index kWidth = Products<Bits>::kPanels, kRows = Products<Bits>::kRows;
   const Index apart = (last - first) / kWidth;
-  for (Index panel = first; panel < first + apart; ++panel)
-    multiply_strip<Bits, kWidth>(inputs, weight, panel, apart, y);
-  for (Index panel = first + kWidth * apart; panel < last; ++panel)
-    multiply_strip<Bits, 1>(inputs, weight, panel, 0, y);
+  with_constant<kRows>((y.count - 1) % kRows + 1, [&](auto constant) {
+    constexpr Index kFirst = decltype(constant)::value;
+    for (Index panel = first; panel < first + apart; ++panel)
+      multiply_strip<Bits, kWidth, kFirst>(inputs, weight, panel, apart, y);
+    for (Index panel = first + kWidth * apart; panel < last; ++panel)
+      multiply_strip<Bits, 1, kFirst>(inputs, weight, panel, 0, y);
+  });
 }
 
-void integer_linear(Rows x, Panels weight, const float* bias, Rows y, float* shared_scratch) {
-  if (x.count == 0) return;
+template <int Bits>
+void round_and_multiply(Rows x, Panels weight, const float* bias, Rows y, float* shared_scratch) {
   const Index threads = omp_get_num_threads(), groups = weight.groups(), pairs = ceil_div(weight.count(), 2);
-  auto* inputs = reinterpret_cast<InputGroup*>(shared_scratch);
+  auto* inputs = reinterpret_cast<InputGroup<Bits>*>(shared_scratch);
   // A few rows at a time, so that both the reads and the writes run along cache lines.
 #pragma omp for schedule(static) collapse(2)
   for (Index first = 0; first < x.count; first += kRoundedRows) {
@@ -141,9 +144,14 @@ void integer_linear(Rows x, Panels weight, const float* bias, Rows y, float* sha
   for (Index task = 0; task < tasks; ++task) {
     const Index first = pairs * task / tasks * 2,
                 last = std::min(pairs * (task + 1) / tasks * 2, weight.count());
-    (weight.bits == 8 ? multiply_panels<8> : multiply_panels<4>)(inputs, weight, first, last, y);
+    multiply_panels(inputs, weight, first, last, y);
     add_bias(bias, y, first, last);
   }
+}
+
+void integer_linear(Rows x, Panels weight, const float* bias, Rows y, float* shared_scratch) {
+  if (x.count == 0) return;
+  (weight.bits == 8 ? round_and_multiply<8> : round_and_multiply<4>)(x, weight, bias, y, shared_scratch);
 }
 
 }  // namespace

@@ -125,9 +125,11 @@ struct Levels {
 template <int Bits>
 struct Products {
   static constexpr Index kRows = 2, kPanels = 1;
+  using Quad = std::int32_t;  // Four inputs, a signed byte each.
 
   Vec sums;
 
+  static void store(Vec first, Vec second, Quad* quads) { store_low_bytes(first, second, quads); }
   static Products start(std::int32_t correction) { return {Vec::all(static_cast<float>(correction))}; }
   void add(const Levels& levels, std::int32_t inputs) {
     for (int i = 0; i < 4; ++i) {
