@@ -28,7 +28,7 @@ triton-check: install .venv/dev-installed
 gpu-check:
 	PYTHONPATH=engine:kernels $(firstword $(wildcard $(BIN)/python) $(PYTHON)) benchmarks/gpu_check.py $(ARGS)
 
-# Takes about an hour, and rewrites the figures in docs/performance.md.
+# Takes one to two hours on two cores, and rewrites the figures in docs/performance.md.
 bench: install .venv/bench-installed .peers/installed
 	$(BIN)/python benchmarks/bench.py $(ARGS)
 

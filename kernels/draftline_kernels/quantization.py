@@ -1,8 +1,9 @@
 """How weights are rounded to 8 or 4 bits. The cpu backend has its own kernel for the same rule.
 
 Each group of 32 inputs of one output has a bf16 scale, and a weight is `(level - middle) * scale`. The
-scale maps the group's largest weight near the lowest level, which is one further from the middle than
-the highest. Of the few places tried, the one with the least squared error wins.
+scale maps the group's largest weight to a level below the middle, where there is one more level than
+above it. Searching for the scale with the least squared error misplaces that weight, which matters most:
+at 4 bits it put SmolLM2-1.7B 29% further from fp32.
 """
 
 from typing import NamedTuple
@@ -12,7 +13,7 @@ from torch import Tensor
 from torch.nn import functional
 
 GROUP = 32
-PEAK_LEVELS = {8: (-127,), 4: (-8, -7.5, -8.5, -7)}
+PEAK_LEVELS = {8: -127, 4: -8}
 CHUNK_WEIGHTS = 2**24  # Rounded at once, which bounds the working memory.
 
 
@@ -42,12 +43,7 @@ def _quantize(weight: Tensor, bits: int) -> Quantized:
     )
     lowest, highest = groups.aminmax(dim=2, keepdim=True)
     peaks, middle = torch.where(highest >= -lowest, highest, lowest), middle_level(bits)
-
-    def levels_at(scales: Tensor) -> Tensor:
-        inverses = scales.float().reciprocal().clamp(-1e30, 1e30)
-        return torch.clamp(groups * inverses, -middle, middle - 1).round()
-
-    tried = torch.stack([(peaks / level).bfloat16() for level in PEAK_LEVELS[bits]])
-    errors = torch.stack([(levels_at(s) * s - groups).square().sum(2, keepdim=True) for s in tried])
-    scales = tried.gather(0, errors.argmin(0, keepdim=True))[0]
-    return Quantized((levels_at(scales) + middle).to(torch.uint8), scales)
+    scales = (peaks / PEAK_LEVELS[bits]).bfloat16()
+    inverses = scales.float().reciprocal().clamp(-1e30, 1e30)
+    levels = (groups * inverses).clamp(-middle, middle - 1).round()
+    return Quantized((levels + middle).to(torch.uint8), scales)

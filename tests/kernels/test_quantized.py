@@ -41,6 +41,12 @@ def test_rounding_errs_less_than_plain_rounding_to_the_peak(bits):
     assert (rounded(weight, bits) - weight).square().mean() < plain * (1.05 if bits == 8 else 0.8)
 
 
+@every_width
+def test_a_groups_largest_weight_is_kept_as_well_as_bf16_keeps_it(bits):
+    groups = torch.randn(500, GROUP, generator=torch.Generator().manual_seed(0)).bfloat16().float()
+    torch.testing.assert_close(rounded(groups, bits).abs().amax(1), groups.abs().amax(1), rtol=2**-8, atol=0)
+
+
 @every_isa
 @every_width
 def test_weights_are_rounded_as_the_reference_rounds_them(isa, bits):

@@ -1,15 +1,10 @@
 // Rounds bf16 weights to 8 or 4 bits, by the rule in `draftline_kernels.quantization`.
 #pragma once
 
-#include <span>
-
 #include "vec.h"
 
 namespace draftline {
 namespace {
-
-constexpr float kPeakLevels8[] = {-127};
-constexpr float kPeakLevels4[] = {-8, -7.5F, -8.5F, -7};
 
 // One group of one panel, with the outputs along the lanes.
 class GroupQuantizer {
@@ -26,7 +21,7 @@ class GroupQuantizer {
 
   void write() const {
     Bf16* scales = layout_.scale(first_output_, first_input_);
-    choose_scales(scales);
+    write_scales(scales);
     const Vec inverse = inverse_of(scales),
               offset = Vec::all(kRounder + static_cast<float>(layout_.middle()));
     for (Index input = 0; input < Panels::kGroup; ++input) {
@@ -40,7 +35,7 @@ class GroupQuantizer {
   }
 
  private:
-  void choose_scales(Bf16* best) const {
+  void write_scales(Bf16* scales) const {
     Vec highest = Vec::all(0), lowest = highest, poison = highest;
     for (const auto& input : weights_) {
       const Vec weight = Vec::load(input);
@@ -48,31 +43,12 @@ class GroupQuantizer {
       lowest = min(lowest, weight);
       poison = fma(weight, Vec::all(0), poison);  // A weight that is not a number spoils its scale.
     }
-    float highs[kLanes], lows[kLanes], errors[kLanes], least[kLanes];
+    float highs[kLanes], lows[kLanes];
     (highest + poison).store(highs);
     (lowest + poison).store(lows);
-    const auto targets = layout_.bits == 8 ? std::span<const float>(kPeakLevels8) : kPeakLevels4;
-    for (const float& target : targets) {
-      Bf16 scales[kLanes];
-      for (Index i = 0; i < kLanes; ++i)
-        scales[i] = to_bf16((highs[i] >= -lows[i] ? highs[i] : lows[i]) / target);
-      squared_error(scales).store(errors);
-      for (Index i = 0; i < kLanes; ++i) {
-        if (&target != targets.data() && !(errors[i] < least[i])) continue;
-        least[i] = errors[i];
-        best[i] = scales[i];
-      }
-    }
-  }
-
-  Vec squared_error(const Bf16* scales) const {
-    const Vec scale = Vec::load(scales), inverse = inverse_of(scales);
-    Vec total = Vec::all(0);
-    for (const auto& input : weights_) {
-      const Vec weight = Vec::load(input), error = level(weight, inverse) * scale - weight;
-      total = fma(error, error, total);
-    }
-    return total;
+    const float peak_level = layout_.bits == 8 ? -127 : -8;
+    for (Index i = 0; i < kLanes; ++i)
+      scales[i] = to_bf16((highs[i] >= -lows[i] ? highs[i] : lows[i]) / peak_level);
   }
 
   // Finite, so that a group of zeros stays zero.
