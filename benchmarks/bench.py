@@ -17,7 +17,7 @@ def main() -> None:
     )
     parser.add_argument("--prompts", type=Path, default=BUILT_IN, help="as for `draftline bench`")
     parser.add_argument(
-        "--rate", type=float, default=0.8, help="arrivals a second in the four-way comparison"
+        "--rate", type=float, help="four-way arrivals a second (default: 80%% of the baseline's)"
     )
     arguments = parser.parse_args()
     sections = {

@@ -9,6 +9,7 @@ import statistics
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import AbstractContextManager
 from typing import NamedTuple
 from urllib.request import urlopen
 
@@ -32,6 +33,7 @@ CONTEXT = 8192
 CACHE_SLOTS = 4 * CONTEXT
 REQUESTS = 100
 OUTPUT_TOKENS = 32
+BASELINE_LOAD = 0.8
 
 # Whether the cache is paged and shared, and the mode of speculation.
 SETUPS = {
@@ -69,7 +71,8 @@ class Result(NamedTuple):
     wasted_percent: float
 
 
-def run(prompts: PromptSet, rate: float) -> None:
+def run(prompts: PromptSet, rate: float | None) -> None:
+    rate = rate or _sustained_rate(prompts)
     results = {name: _measure(prompts, rate, *setup) for name, setup in SETUPS.items()}
     slowest = results["Contiguous"].p99_ms
     header = [
@@ -96,10 +99,25 @@ def run(prompts: PromptSet, rate: float) -> None:
     )
 
 
-def _measure(prompts: PromptSet, rate: float, is_paged: bool, speculation: str) -> Result:
+def _serve(is_paged: bool, speculation: str) -> AbstractContextManager[contenders.Server]:
     block = 16 if is_paged else CONTEXT
     flags = ["--block-size", block, "--kv-blocks", CACHE_SLOTS // block, "--speculation", speculation]
-    with contenders.draftline(*FLAGS, *flags) as server, ThreadPoolExecutor(REQUESTS + 1) as pool:
+    return contenders.draftline(*FLAGS, *flags)
+
+
+def _sustained_rate(prompts: PromptSet) -> float:
+    """Arrivals a second that keep the contiguous setup busy for a fixed share of the time."""
+    with _serve(*SETUPS["Contiguous"]) as server:
+        seconds = []
+        for text in prompts.questions(5):
+            driver = ServerDriver(server.stub, 0, None)
+            chat = driver.chat(text, driver.cut(prompts.background(), SYSTEM_PROMPT_TOKENS))
+            seconds.append(driver.run([chat], OUTPUT_TOKENS)[0].arrivals[-1])
+    return float(f"{BASELINE_LOAD / statistics.median(seconds):.2g}")
+
+
+def _measure(prompts: PromptSet, rate: float, is_paged: bool, speculation: str) -> Result:
+    with _serve(is_paged, speculation) as server, ThreadPoolExecutor(REQUESTS + 1) as pool:
         shared = ServerDriver(server.stub, 0, None)
         system = shared.cut(prompts.background(), SYSTEM_PROMPT_TOKENS)
         invented = (form.format(topic) for topic, form in itertools.product(TOPICS, FORMS))
