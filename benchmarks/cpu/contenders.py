@@ -43,9 +43,12 @@ def draftline(*flags: object) -> Iterator[Server]:
         if not (ready := next((event for event in events if event["event"] == "ready"), None)):
             sys.exit(f"draftline did not start: see {_log()}")
         # A full pipe would stop the server.
-        threading.Thread(target=deque, args=(process.stdout, 0), daemon=True).start()
+        reader = threading.Thread(target=deque, args=(process.stdout, 0), daemon=True)
+        reader.start()
         with grpc.insecure_channel(ready["listen"]) as channel:
             yield Server(InferenceServiceStub(channel), ready["metrics_listen"])
+        process.terminate()
+        reader.join()
 
 
 class PeerDriver:
