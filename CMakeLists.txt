@@ -21,7 +21,7 @@ set(NATIVE kernels/draftline_kernels/cpu/native)
 set(FLAGS -O3 -ffp-contract=off -fno-math-errno -Wall -Wextra -Wno-uninitialized -Wno-maybe-uninitialized)
 
 nanobind_add_module(_native NOMINSIZE NB_SUPPRESS_WARNINGS
-  ${NATIVE}/cache.cpp ${NATIVE}/isa.cpp ${NATIVE}/matrix.cpp ${NATIVE}/module.cpp
+  ${NATIVE}/cache.cpp ${NATIVE}/experts.cpp ${NATIVE}/isa.cpp ${NATIVE}/matrix.cpp ${NATIVE}/module.cpp
   ${NATIVE}/plan.cpp ${NATIVE}/program.cpp ${NATIVE}/sampler.cpp)
 target_compile_options(_native PRIVATE ${FLAGS})
 target_link_libraries(_native PRIVATE OpenMP::OpenMP_CXX)

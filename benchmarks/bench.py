@@ -3,11 +3,11 @@
 import argparse
 from pathlib import Path
 
-from cpu import against_peers, four_way, modes, quality
+from cpu import against_peers, bridge, four_way, modes, quality
 from draftline_server.cli.prompt_set import BUILT_IN, PromptSet
 from draftline_server.errors import Fatal
 
-SECTIONS = ["peers", "modes", "quality", "four-way"]
+SECTIONS = ["peers", "modes", "quality", "four-way", "bridge"]
 
 
 def main() -> None:
@@ -25,6 +25,7 @@ def main() -> None:
         "modes": modes.run,
         "quality": quality.run,
         "four-way": lambda prompts: four_way.run(prompts, arguments.rate),
+        "bridge": lambda _: bridge.run(),
     }
     try:
         prompts = PromptSet(arguments.prompts)

@@ -15,7 +15,7 @@ LIMIT_SECONDS = 570
 STAGE_LIMIT_SECONDS = 300
 
 KERNEL_TESTS = ["tests/triton/test_small_kernels.py", "tests/triton/test_attention.py"]
-STAGES = ["kernels", "graphs", "same-tokens", "attention", "steps"]
+STAGES = ["kernels", "graphs", "same-tokens", "experts", "attention", "steps"]
 
 
 def run_stage(stage: str, rehearse: bool) -> int:
@@ -29,6 +29,11 @@ def run_stage(stage: str, rehearse: bool) -> int:
 
     if rehearse:
         interpreter.adjust_interpreter()
+    if stage == "experts":
+        checks.a_row_is_the_same_in_a_graph_and_out(
+            models.REHEARSED_EXPERTS if rehearse else models.REAL_EXPERTS
+        )
+        return 0
     stages = {
         "graphs": checks.graphs_equal_eager_launches,
         "same-tokens": checks.deterministic_tokens_never_change,

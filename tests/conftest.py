@@ -1,3 +1,4 @@
+import functools
 import os
 
 import pytest
@@ -8,7 +9,7 @@ from hypothesis import HealthCheck, settings
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
 
-from support import checkpoints
+from support import architectures, checkpoints
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
@@ -18,10 +19,26 @@ settings.load_profile("seeded")
 
 @pytest.fixture(scope="session")
 def tiny(tmp_path_factory):
-    return checkpoints.write_llama(tmp_path_factory.mktemp("tiny"))
+    return checkpoints.write_model(tmp_path_factory.mktemp("tiny"))
 
 
 @pytest.fixture(scope="session")
 def tiny_drafter(tmp_path_factory):
     """The tiny model with noise in its weights, so that it is often right and often wrong."""
-    return checkpoints.write_llama(tmp_path_factory.mktemp("tiny-drafter"), noise=0.15)
+    return checkpoints.write_model(tmp_path_factory.mktemp("tiny-drafter"), noise=0.15)
+
+
+@pytest.fixture(scope="session")
+def small(tmp_path_factory):
+    """Gives the folder of a small model, by its name in `support.architectures`."""
+
+    @functools.cache
+    def folder(name, **changes):
+        return architectures.write_small(tmp_path_factory.mktemp("small"), name, **changes)
+
+    return folder
+
+
+@pytest.fixture(scope="session")
+def predicting(tmp_path_factory):
+    return architectures.write_predicting_deepseek(tmp_path_factory.mktemp("predicting"))

@@ -13,6 +13,7 @@ from draftline_engine import Candidates, EngineSettings, Message, Request, Sampl
 from draftline_engine.batch import Span
 from draftline_engine.cache.table import BlockTable
 from draftline_engine.models.checkpoint import Checkpoint
+from draftline_engine.models.weights import WHOLE
 from draftline_engine.paged_model import PagedModel
 from draftline_engine.settings import DEFAULT_MODEL
 from draftline_engine.tree import MAX_NODES, Tree
@@ -85,7 +86,7 @@ def our_logits(texts: list[Text], weights: str) -> tuple[torch.Tensor, int]:
     """With the bytes of the weights."""
     model = load_engine(EngineSettings(speculation="off", weights=weights, backend="cpu")).target
     logits = torch.cat([part for text in texts for part in _answer_logits(model, *text)])
-    return logits, Checkpoint(DEFAULT_MODEL).shape.weight_bytes(model.backend)
+    return logits, Checkpoint(DEFAULT_MODEL).shape.part(WHOLE).census.bytes_on(model.backend)
 
 
 def _answer_logits(model: PagedModel, tokens: list[int], count: int) -> Iterator[torch.Tensor]:

@@ -23,6 +23,15 @@ def graphs_equal_eager_launches(scale: Scale) -> None:
         assert error <= (0 if deterministic else 0.1)
 
 
+def a_row_is_the_same_in_a_graph_and_out(scale: Scale) -> None:
+    """Only to the bit, since any other rounding may choose other experts."""
+    replayed, eager = (
+        _logits(random_engine(scale, graphs, deterministic=True), scale) for graphs in (True, False)
+    )
+    assert replayed.isfinite().all()
+    assert torch.equal(replayed, eager)
+
+
 def _logits(engine: Engine, scale: Scale) -> torch.Tensor:
     """Steps that shrink and grow, so that each graph finds what another has left in the buffers."""
     model, results = engine.target, []

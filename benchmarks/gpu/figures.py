@@ -11,7 +11,7 @@ from transformers import AutoModelForCausalLM
 from draftline_engine import Engine, Request, SamplingParams
 from draftline_engine.batch import Span, build_step
 from draftline_engine.cache.pool import BlockPool
-from draftline_engine.models.llama import LlamaShape
+from draftline_engine.models.shape import Shape
 from draftline_kernels import Draw, Ops, create_backend
 from gpu.models import Scale, random_engine
 from gpu.spans import TOKENS, random_tokens, span_after
@@ -22,7 +22,7 @@ ATTENTION_LAYERS = 8  # Enough to outweigh the rest of the step, and to push eac
 
 def attention(scale: Scale) -> None:
     backend = create_backend("triton")
-    layout = LlamaShape(scale.target).cache_layout
+    layout = Shape(scale.target).cache_layout
     layout = replace(layout, layers=min(layout.layers, ATTENTION_LAYERS))
     heads, width = layout.heads * layout.group, layout.key_width
     blocks = scale.requests * scale.context // BLOCK_SIZE
@@ -79,7 +79,7 @@ def whole_steps(scale: Scale) -> None:
     step = _seconds(engine.step, scale)
     del engine
     # Of the embedding table a step reads one row.
-    weights = LlamaShape(scale.target).parameters - scale.target.vocab_size * scale.target.hidden_size
+    weights = Shape(scale.target).parameters - scale.target.vocab_size * scale.target.hidden_size
     share = weights * backend.weight_bytes / step / _bandwidth(backend.device, scale)
     _report("whole step, 1 row: share of bandwidth", step, share, least=0.75)
     _report(

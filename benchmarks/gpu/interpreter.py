@@ -1,5 +1,6 @@
-"""Two changes to Triton's interpreter, for the checks that run without a GPU."""
+"""Changes to Triton's interpreter, for the checks that run without a GPU."""
 
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -11,6 +12,9 @@ _patched_modules: set[str] = set()
 def adjust_interpreter() -> None:
     interpreter.InterpreterBuilder.create_dot = _dot
     interpreter.InterpretedFunction.__call__ = _call
+    # Outside debug mode it works out whether each integer sum overflows, and then drops the answer.
+    builder = interpreter.interpreter_builder
+    builder.options = replace(builder.options, sanitize_overflow=False)
 
 
 def _dot(_builder: Any, a: Any, b: Any, sums: Any, *_: Any) -> Any:

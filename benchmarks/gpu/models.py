@@ -1,19 +1,22 @@
 """Models of real shapes with random weights, which need no download."""
 
 import zlib
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
-from transformers import LlamaConfig
+from transformers import DeepseekV3Config, LlamaConfig, PreTrainedConfig
 
 from draftline_engine import Engine, EngineSettings
-from draftline_engine.loading import assemble_engine
-from draftline_engine.models.llama import LlamaShape
+from draftline_engine.assembly import assemble_engine
+from draftline_engine.memory import Lineup
+from draftline_engine.models.shape import Shape
+from draftline_engine.models.weights import WHOLE, Piece, Share
 from draftline_engine.paged_model import Model
 from draftline_engine.request import GenerationDefaults
 from draftline_engine.text.detokenizer import Detokenizer
 from draftline_kernels import Backend, create_backend
+from draftline_kernels.fp8 import Fp8, Weight
 
 
 def llama(
@@ -35,9 +38,26 @@ LLAMA_8B = llama(32, 4096, 14336, 32, 8, 128_256)
 LLAMA_1B = llama(16, 2048, 8192, 32, 8, 128_256, tie_word_embeddings=True)
 
 
+def deepseek(**changes: Any) -> DeepseekV3Config:
+    """A dense layer and a layer of experts in FP8, with what one of eight ranks holds of DeepSeek-V3."""
+    return DeepseekV3Config(
+        **{
+            "num_hidden_layers": 2,
+            "first_k_dense_replace": 1,
+            "num_attention_heads": 16,
+            "num_key_value_heads": 16,
+            "intermediate_size": 2304,
+            "moe_intermediate_size": 256,
+            "max_position_embeddings": 8192,
+            "quantization_config": {"quant_method": "fp8", "weight_block_size": [128, 128]},
+        }
+        | changes
+    )
+
+
 @dataclass(frozen=True)
 class Scale:
-    target: LlamaConfig
+    target: PreTrainedConfig
     drafter: LlamaConfig
     requests: int
     context: int
@@ -48,6 +68,20 @@ class Scale:
 REAL = Scale(LLAMA_8B, LLAMA_1B, requests=32, context=4096, output_tokens=48, repeats=20)
 REHEARSAL = Scale(
     llama(1, 32, 48, 2, 1, 64), llama(1, 16, 16, 1, 1, 64), requests=2, context=32, output_tokens=8, repeats=1
+)
+
+REAL_EXPERTS = replace(REAL, target=deepseek(), drafter=llama(1, 256, 512, 4, 2, 129_280))
+REHEARSED_EXPERTS = replace(
+    REHEARSAL,
+    target=deepseek(
+        **dict.fromkeys(["num_hidden_layers", "num_attention_heads", "num_key_value_heads"], 1),
+        **dict.fromkeys(["n_group", "topk_group", "num_experts_per_tok"], 1),
+        **dict.fromkeys(["hidden_size", "moe_intermediate_size", "q_lora_rank", "kv_lora_rank"], 16),
+        **dict.fromkeys(["qk_nope_head_dim", "qk_rope_head_dim", "v_head_dim"], 8),
+        first_k_dense_replace=0,
+        n_routed_experts=2,
+        vocab_size=64,
+    ),
 )
 
 
@@ -64,23 +98,25 @@ class NumberTokenizer:
 class RandomCheckpoint:
     """Stands in for a `Checkpoint`. Every load gives the same weights."""
 
-    def __init__(self, config: LlamaConfig, is_fp16: bool = False) -> None:
+    def __init__(self, config: PreTrainedConfig) -> None:
         self.name = "a random model"
-        self.is_fp16 = is_fp16
-        self.shape = LlamaShape(config)
+        self.shape = Shape(config)
         self.tokenizer = NumberTokenizer()
         self.vocabulary_size = config.vocab_size
         self.generation_defaults = GenerationDefaults()
 
-    def load(self, backend: Backend) -> Model:
-        sizes = self.shape.tensors()
+    def load(self, backend: Backend, share: Share = WHOLE) -> Model:
+        def read(piece: Piece) -> Weight:
+            torch.manual_seed(zlib.crc32(repr(piece).encode()))
+            values, inputs = torch.randn(piece.kept_size, device=backend.device), piece.kept_size[-1]
+            if values.ndim == 1:
+                return 1 + values / 10
+            if not (group := backend.precision.fp8_group) or "proj" not in piece.name:
+                return values * inputs**-0.5
+            scales = values.new_full((len(values), -(-inputs // group)), inputs**-0.5)
+            return Fp8(values.to(torch.float8_e4m3fn).view(torch.uint8), scales, group)
 
-        def weights(name: str) -> torch.Tensor:
-            torch.manual_seed(zlib.crc32(name.encode()))
-            values = torch.randn(sizes[name], device=backend.device)
-            return values * sizes[name][1] ** -0.5 if values.ndim == 2 else 1 + values / 10
-
-        return self.shape.build(weights, backend)
+        return self.shape.build(read, backend, share)
 
 
 def random_engine(scale: Scale, graphs: bool = True, **settings: Any) -> Engine:
@@ -89,4 +125,4 @@ def random_engine(scale: Scale, graphs: bool = True, **settings: Any) -> Engine:
     if not graphs:
         backend.graph_rows = ()
     drafter = None if chosen.speculation == "off" else RandomCheckpoint(scale.drafter)
-    return assemble_engine(chosen, backend, RandomCheckpoint(scale.target), drafter)
+    return assemble_engine(Lineup(chosen, backend, RandomCheckpoint(scale.target), drafter))

@@ -11,7 +11,7 @@ Importing this package does not import PyTorch: `load_engine` does.
 from draftline_engine.engine import Engine
 from draftline_engine.errors import InvalidRequest, LoadError
 from draftline_engine.limits import Limits
-from draftline_engine.loading import load_engine
+from draftline_engine.loading import follow, load_engine
 from draftline_engine.request import Message, Request, SamplingParams
 from draftline_engine.settings import EngineSettings
 from draftline_engine.stats import Stats
@@ -35,5 +35,6 @@ __all__ = [
     "Tokenizer",
     "Update",
     "Usage",
+    "follow",
     "load_engine",
 ]

@@ -52,15 +52,16 @@ def build_step(spans: Sequence[Span]) -> Step:
 
     for span, block_table in zip(spans, block_tables, strict=True):
         start, root = span.table.length, span.root_offset
+        origin = span.table.origin
         token_ids += span.tokens
-        positions += range(start, root)
+        positions += range(origin + start, origin + root)
         slots += map(span.table.slot, range(start, root))
         visible += range(start + 1, root + 1)
         masks += [0] * len(span.tokens)
         if span.tree:
             output_rows += range(len(token_ids), len(token_ids) + len(span.nodes))
             token_ids += span.tree.tokens[span.first_node :]
-            positions += (root + span.tree.depths[node] for node in span.nodes)
+            positions += (origin + root + span.tree.depths[node] for node in span.nodes)
             slots += (span.table.slot(root + node) for node in span.nodes)
             visible += [root] * len(span.nodes)
             masks += span.tree.masks[span.first_node :]

@@ -238,7 +238,8 @@ def _fit(state: RequestState, tree: Tree | None, spare_nodes: int) -> Tree:
     if tree is None:
         return Tree(state.tokens[-1])
     root = len(state.tokens) - 1
-    tree = tree.cut(depth=state.remaining - 1, size=min(MAX_NODES, 1 + spare_nodes, state.table.reach - root))
+    depth = min(state.remaining - 1, state.table.longest - len(state.tokens))
+    tree = tree.cut(depth, size=min(MAX_NODES, 1 + spare_nodes, state.table.reach - root))
     state.table.reserve(root + len(tree))
     return tree
 

@@ -11,4 +11,5 @@ class LoadError(Exception):
 
 def first_line(error: BaseException) -> str:
     """Another library's error, short enough to quote."""
-    return next(iter(str(error).strip().splitlines()), type(error).__name__)[:300].rstrip(".")
+    first, *rest = [line.strip() for line in str(error).strip().splitlines()] or [type(error).__name__]
+    return " ".join([first, *rest[:1]] if first.endswith(":") else [first])[:300].rstrip(".")

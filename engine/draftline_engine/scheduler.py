@@ -40,6 +40,8 @@ class Scheduler:
     def schedule(self, smooth_budget: int) -> Schedule:
         """`smooth_budget` lowers the prompt budget while most requests are streaming, and would stutter."""
         schedule, budget = Schedule(), self._prompt_budget
+        for state in reversed([state for state in self.running if len(state.tokens) > state.table.longest]):
+            schedule.preempted.append(self._preempt(state))
         streams = sum(state.usage.output_tokens > 0 for state in self.running)
         if 2 * streams >= min(len(self.running) + len(self.waiting), self._max_running):
             budget = min(budget, max(smooth_budget, LEAST_SMOOTH_BUDGET))
@@ -52,7 +54,7 @@ class Scheduler:
                 schedule.counts[state] = count
                 budget -= 0 if is_decode else count
             else:
-                schedule.preempted.append(self._preempt_youngest())
+                schedule.preempted.append(self._preempt(self.running[-1]))
         return schedule
 
     def _admit(self, schedule: Schedule) -> bool:
@@ -75,13 +77,14 @@ class Scheduler:
         return end < len(state.tokens) and any(
             other.table.length < end
             and other.request.cache_salt == state.request.cache_salt
+            and other.table.origin == state.table.origin_for(state.tokens)
             and other.tokens[:end] == state.tokens[:end]
             for other in self.running
         )
 
-    def _preempt_youngest(self) -> RequestState:
+    def _preempt(self, state: RequestState) -> RequestState:
         # Its blocks stay cached until they are needed, so it often resumes with little to recompute.
-        state = self.running.pop()
+        self.running.remove(state)
         state.table.release()
         self.waiting.appendleft(state)
         return state

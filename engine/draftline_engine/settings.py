@@ -7,6 +7,7 @@ from draftline_engine.speculation.lookahead import parse_policy
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 DEFAULT_DRAFT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+PREDICTION_LAYER = "mtp"  # As a draft model: the target's own.
 WEIGHT_BITS = {"16bit": 16, "int8": 8, "int4": 4}
 WEIGHTS = ("auto", *WEIGHT_BITS)
 
@@ -28,9 +29,10 @@ class EngineSettings:
     max_running: int = 64
     prompt_budget: int | None = None
     threads: int | None = None
+    tensor_parallel: int = 1
 
     def __post_init__(self) -> None:
-        for name in ("kv_blocks", "block_size", "max_running", "prompt_budget", "threads"):
+        for name in ("kv_blocks", "block_size", "max_running", "prompt_budget", "threads", "tensor_parallel"):
             if (value := getattr(self, name)) is not None and value < 1:
                 raise LoadError(f"{name} must be at least 1, but is {value}")
         for name in ("weights", "draft_weights"):

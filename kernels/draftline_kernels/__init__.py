@@ -3,8 +3,9 @@
 Importing this package loads neither PyTorch nor a backend: `create_backend` does.
 """
 
-from draftline_kernels.backend import Backend, BackendError, Cache, CacheLayout, Matrix, Ops, Precision, Rows
+from draftline_kernels.backend import Backend, BackendError, Cache, CacheLayout, Precision
 from draftline_kernels.draw import Adjustment, Draw, Ranking
+from draftline_kernels.ops import Matrix, Ops, Routing, Rows
 from draftline_kernels.registry import BACKENDS, create_backend
 from draftline_kernels.step import MASK_BITS, Step
 
@@ -21,6 +22,7 @@ __all__ = [
     "Ops",
     "Precision",
     "Ranking",
+    "Routing",
     "Rows",
     "Step",
     "create_backend",

@@ -6,20 +6,17 @@ import copy
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any, Protocol, Self, TypeAlias, TypeVar
+from typing import TYPE_CHECKING, Any, Protocol, Self
 
 from draftline_kernels.draw import Draw, Ranking
 from draftline_kernels.host import free_memory
+from draftline_kernels.ops import Matrix, Ops
 from draftline_kernels.step import Step
 
 if TYPE_CHECKING:
     from torch import Tensor
 
-# A weight in a backend's own layout. Only the backend that made it looks inside.
-Matrix: TypeAlias = Any
-
-# Activations, [rows, width]. Models only pass them on, which lets a backend record a forward pass.
-Rows = TypeVar("Rows")
+    from draftline_kernels.fp8 import Weight
 
 
 class BackendError(Exception):
@@ -35,10 +32,15 @@ class CacheLayout:
     key_width: int
     value_width: int
     group: int = 1  # Query heads for each of the cache's.
+    is_latent: bool = False  # A value is the end of its key, and is held once.
+
+    @property
+    def head_width(self) -> int:
+        return self.key_width + (0 if self.is_latent else self.value_width)
 
     @property
     def values_per_slot(self) -> int:
-        return self.layers * self.heads * (self.key_width + self.value_width)
+        return self.layers * self.heads * self.head_width
 
 
 @dataclass(frozen=True, slots=True)
@@ -47,15 +49,18 @@ class Precision:
 
     bits: int = 16  # Of a weight: 16, or 8 or 4 as `draftline_kernels.quantization` rounds them.
     prefers_fp16: bool = False  # Its checkpoint is fp16. A backend that has only bf16 rounds it.
+    fp8_group: int = 0  # If set, FP8 weights stay as they are, with a scale for this many inputs.
 
     @property
     def weight_bytes(self) -> float:
         """With its share of a scale."""
+        if self.fp8_group:
+            return 1 + 4 / self.fp8_group
         return 2 if self.bits == 16 else self.bits / 8 + 2 / 32
 
     @property
     def name(self) -> str:
-        return "16-bit" if self.bits == 16 else f"int{self.bits}"
+        return "fp8" if self.fp8_group else "16-bit" if self.bits == 16 else f"int{self.bits}"
 
 
 class Cache(Protocol):
@@ -65,52 +70,18 @@ class Cache(Protocol):
         """Copy in every layer, reading all sources before writing any destination."""
 
 
-class Ops(Protocol[Rows]):
-    """The operations of a forward pass, bound to one step and one cache."""
-
-    def embed(self, table: Matrix) -> Rows:
-        """The table's row for each of the step's tokens."""
-
-    def linear(self, x: Rows, weight: Matrix, bias: Tensor | None = None) -> Rows:
-        """`x @ weight.T + bias`."""
-
-    def logits(self, x: Rows, weight: Matrix) -> Rows:
-        """`x @ weight.T`, not rounded below fp32."""
-        return self.linear(x, weight)
-
-    def rms_norm(self, x: Rows, weight: Tensor, epsilon: float) -> Rows:
-        """`x / sqrt(mean(x * x) + epsilon) * weight`."""
-
-    def add_rms_norm(self, x: Rows, residual: Rows, weight: Tensor, epsilon: float) -> Rows:
-        """Add `x` to `residual` in place, and return the norm of the sum."""
-
-    def gated_silu(self, x: Rows) -> Rows:
-        """`silu(gate) * up`, where `x` is the two side by side."""
-
-    def rotate_and_store(self, qkv: Rows, layer: int, rotary: Tensor) -> Rows:
-        """Rotate queries and keys, write keys and values to their slots, and return the queries.
-
-        `rotary` is [positions, 2, n]: cosines, then sines. Element `i < n` of a head turns with
-        element `n + i`, and the rest of the head stays as it is.
-        """
-
-    def attend(self, queries: Rows, layer: int, scale: float) -> Rows:
-        """Attention over the slots that each row may see. Neighbouring heads share a cache head."""
-
-    def outputs(self, x: Rows) -> Rows:
-        """Only the step's output rows."""
-
-
 class Backend(ABC):
     """Holds weights and caches, runs forward passes, and samples."""
 
     name: str
     precision = Precision()
+    deterministic = True
+    uses_host_memory = True
 
     # Defaults that suit a CPU.
     max_default_blocks = 4096
     default_prompt_budget = 192
-    default_draft_bits = 8
+    default_draft_bits: int | None = 8  # `None` is as the checkpoint has them.
     working_bytes = 512 * 2**20  # Activations, logits, and one weight as it is being loaded.
 
     def with_precision(self, precision: Precision) -> Self:
@@ -121,12 +92,21 @@ class Backend(ABC):
     @property
     def for_tables(self) -> Self:
         """For embeddings and the output matrix, whose errors reach the logits directly."""
-        return self.with_precision(replace(self.precision, bits=max(8, self.precision.bits)))
+        return self.with_precision(replace(self.precision, bits=max(8, self.precision.bits), fp8_group=0))
+
+    @property
+    def unrounded(self) -> Self:
+        """For small weights whose errors would be costly, such as a router's."""
+        return self.with_precision(replace(self.precision, bits=16, fp8_group=0))
 
     @property
     def description(self) -> str:
         """What, besides the release and the weights, decides the last bits of the logits."""
         return f"{self.name} ({self.precision.name})"
+
+    def working_bytes_for(self, layout: CacheLayout) -> int:
+        """What a model with that cache adds to `working_bytes`."""
+        return 0
 
     def free_memory(self) -> int:
         """Bytes left for weights and caches."""
@@ -142,9 +122,13 @@ class Backend(ABC):
     def cache_value_bytes(self) -> int:
         """Bytes that one element of a key or a value takes."""
 
-    @abstractmethod
-    def matrix(self, weight: Tensor) -> Matrix:
+    def matrix(self, weight: Weight) -> Matrix:
         """A copy of an [outputs, inputs] weight, for `linear` and `embed`."""
+        return self.stack(1, lambda _: weight)
+
+    @abstractmethod
+    def stack(self, count: int, weight_at: Callable[[int], Weight]) -> Matrix:
+        """Copies of weights of one size and kind. They are asked for one at a time, to spare memory."""
 
     @abstractmethod
     def constant(self, values: Tensor) -> Tensor:

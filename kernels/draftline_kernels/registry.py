@@ -7,9 +7,18 @@ BACKENDS = ("auto", "triton", "cpu", "reference")
 
 
 def create_backend(
-    name: str = "auto", threads: int | None = None, isa: str = "auto", deterministic: bool = False
+    name: str = "auto",
+    threads: int | None = None,
+    isa: str = "auto",
+    deterministic: bool = False,
+    gpu: int | None = 0,
+    gpus: int = 1,
 ) -> Backend:
-    """The named backend. `threads` also sizes PyTorch's pool, which is the same pool."""
+    """The named backend. `threads` also sizes PyTorch's pool, which is the same pool.
+
+    `gpu` is the device's number, among the `gpus` that are needed. With `None` the backend needs
+    no device, and only knows its sizes.
+    """
     import torch
 
     if name not in BACKENDS:
@@ -22,16 +31,16 @@ def create_backend(
 
         return ReferenceBackend()
     if name == "triton" or (name == "auto" and torch.cuda.is_available()):
-        return _triton_backend(deterministic)
+        return _triton_backend(deterministic, gpu, gpus)
     return _cpu_backend(threads, isa)
 
 
-def _triton_backend(deterministic: bool) -> Backend:
+def _triton_backend(deterministic: bool, gpu: int | None, gpus: int) -> Backend:
     try:
         from draftline_kernels.triton.backend import TritonBackend, find_device
     except ImportError as error:
         raise BackendError(f"Triton did not load ({error}): install it, or pass --backend cpu") from error
-    return TritonBackend(find_device(), deterministic)
+    return TritonBackend(find_device(gpu, gpus), deterministic)
 
 
 def _cpu_backend(threads: int, isa: str) -> Backend:

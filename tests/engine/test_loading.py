@@ -1,4 +1,3 @@
-import json
 import shutil
 import subprocess
 import sys
@@ -10,17 +9,14 @@ from safetensors.torch import load_file, save_file
 
 from draftline_engine import Ending, LoadError
 from draftline_kernels import Backend
-from support.checkpoints import write_llama, write_tokenizer
+from support.architectures import LONGROPE
+from support.checkpoints import edit, write_model
 from support.running import engine_for, request_for, run_alone, run_plain, run_together
 
 
 @pytest.fixture
 def folder(tiny, tmp_path):
     return shutil.copytree(tiny, tmp_path / "model")
-
-
-def edit(file, **changes):
-    file.write_text(json.dumps(json.loads(file.read_text()) | changes))
 
 
 def refusal(model, **settings):
@@ -55,7 +51,7 @@ def test_a_missing_or_truncated_file_is_named(folder, name, damage):
 
 
 def test_a_missing_shard_is_named(tmp_path):
-    write_llama(tmp_path, shard_size="60KB")
+    write_model(tmp_path, shard_size="60KB")
     shard = sorted(tmp_path.glob("model-*.safetensors"))[1]
     shard.unlink()
     assert shard.name in refusal(tmp_path)
@@ -65,15 +61,52 @@ def test_a_folder_that_is_not_there(tmp_path):
     assert "there is no folder" in refusal(tmp_path / "absent")
 
 
-def test_a_drafter_with_another_tokenizer(tiny, folder):
-    write_tokenizer(
-        folder, "pack my box with five dozen liquor jugs, while sphinxes of black quartz judge vows"
-    )
-    assert "another vocabulary" in refusal(tiny, draft_model=str(folder))
+@pytest.mark.parametrize(
+    ("name", "changes", "named"),
+    [
+        ("Llama 3", {"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
+        ("Llama 3", {"num_hidden_layers": 0}, "no layers"),
+        ("Llama 3", {"architectures": ["LlamaForSequenceClassification"]}, "SequenceClassification"),
+        ("Phi-4", {"rope_parameters": LONGROPE | {"long_factor": [1.0]}}, "long_factor"),
+        ("Llama 3", {"is_causal": False}, "is_causal"),
+        ("Llama 3", {"quantization_config": {"quant_method": "fp8"}}, "weight_block_size"),
+        (
+            "Qwen3",
+            {"use_sliding_window": True, "sliding_window": 64, "max_window_layers": 1, "layer_types": None},
+            "sliding_window",
+        ),
+        ("Phi-4", {"sliding_window": 2047}, "sliding_window"),
+        ("Phi-4", {"lm_head_bias": True}, "lm_head_bias"),
+        ("Phi-4", {"rope_parameters": LONGROPE | {"long_mscale": 1.2}}, "long_mscale"),
+        ("DeepSeek-V3", {"scoring_func": "softmax"}, "scoring_func"),
+        ("DeepSeek-V3", {"n_group": 5}, "n_group"),
+        ("GPT-2", {"activation_function": "relu"}, "'relu'"),
+    ],
+)
+def test_no_key_that_changes_the_output_is_ignored(small, tmp_path, name, changes, named):
+    folder = shutil.copytree(small(name), tmp_path / "model")
+    edit(folder / "config.json", **changes)
+    assert named in refusal(folder)
+
+
+def test_a_generation_setting_that_we_lack_is_named(folder):
+    edit(folder / "generation_config.json", num_beams=1, no_repeat_ngram_size=3)
+    assert "no_repeat_ngram_size" in refusal(folder)
+
+
+def test_a_size_that_the_ranks_cannot_share_is_named(tiny):
+    assert "num_attention_heads is 4" in refusal(tiny, tensor_parallel=3)
+    assert "num_key_value_heads is 2" in refusal(tiny, tensor_parallel=4)
+
+
+def test_a_prediction_layer_that_is_not_there(tiny, small):
+    assert "no prediction layer" in refusal(tiny, draft_model="mtp")
+    assert "lack model.layers.2" in refusal(small("DeepSeek-V3"), draft_model="mtp")
 
 
 def test_too_little_memory(tiny, monkeypatch):
     assert "--kv-blocks to at most" in refusal(tiny, kv_blocks=2**31 - 1)
+    assert "lower --block-size" in refusal(tiny, block_size=2**40)
     monkeypatch.setattr(Backend, "free_memory", lambda _: 2**20)
     assert "more memory" in refusal(tiny)
 

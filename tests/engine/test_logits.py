@@ -1,19 +1,12 @@
 import pytest
 import torch
 
+from support.architectures import DEEPSEEK, SMALL
 from support.backends import every_backend
-from support.checkpoints import SMOL_135M, VOCABULARY, write_llama
-from support.oracle import assert_as_close_as_bf16
+from support.checkpoints import GPT2, SMOL_135M, VOCABULARY, write_model
+from support.oracle import assert_as_close_as_bf16, our_logits, their_logits
 from support.running import engine_for, random_tokens
 
-LLAMA3 = {
-    "rope_type": "llama3",
-    "rope_theta": 500.0,
-    "factor": 8.0,
-    "low_freq_factor": 1.0,
-    "high_freq_factor": 4.0,
-    "original_max_position_embeddings": 32,
-}
 VARIANTS = {
     "tied": {"tie_word_embeddings": True, "num_key_value_heads": 4},
     "biased, in fp32 shards": {
@@ -34,7 +27,9 @@ VARIANTS = {
         "dtype": torch.float16,
         "num_hidden_layers": 1,
     },
-    "padded, llama3 rotary": {"vocab_size": VOCABULARY + 20, "rope_parameters": LLAMA3},
+    "DeepSeek with direct queries and two shared experts": DEEPSEEK
+    | {"q_lora_rank": None, "n_shared_experts": 2, "rope_interleave": False, "norm_topk_prob": False},
+    **SMALL,
     "linear rotary": {"rope_parameters": {"rope_type": "linear", "rope_theta": 1e4, "factor": 4.0}},
 }
 TEXT = (
@@ -46,7 +41,7 @@ TEXT = (
 
 @pytest.fixture(scope="module", params=VARIANTS)
 def variant(request, tmp_path_factory):
-    return write_llama(tmp_path_factory.mktemp("variant"), **VARIANTS[request.param])
+    return write_model(tmp_path_factory.mktemp("variant"), **VARIANTS[request.param])
 
 
 @every_backend
@@ -60,3 +55,12 @@ def test_tiny_checkpoints_match_transformers(variant, backend_name, isa):
 def test_smollm2_matches_transformers(backend_name, isa):
     engine = engine_for(SMOL_135M, backend=backend_name, cpu_isa=isa)
     assert_as_close_as_bf16(SMOL_135M, engine.target, engine.tokenizer.encode(TEXT))
+
+
+def test_gpt2_matches_transformers():
+    """In fp32, since transformers' bf16 run of GPT-2 takes minutes without AVX-512."""
+    engine = engine_for(GPT2, backend="reference")
+    results = our_logits(engine.target, engine.tokenizer.encode(TEXT), decodes=2)
+    ours = {sequence: row for rows in results.values() for sequence, row in rows.items()}
+    theirs = their_logits(GPT2, torch.float32, tuple(ours))
+    torch.testing.assert_close(torch.stack(list(ours.values())), theirs, atol=2e-3, rtol=0)

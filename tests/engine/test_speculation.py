@@ -10,14 +10,14 @@ from transformers import AutoModelForCausalLM
 from draftline_engine import Ending
 from draftline_engine.speculation.lookahead import Lookahead, ladder
 from draftline_engine.tree import Tree
-from support.checkpoints import write_llama
+from support.checkpoints import write_model
 from support.running import engine_for, random_tokens, request_for, run_alone, run_plain, run_together
 
 
 def test_sampling_with_a_bad_drafter_follows_the_target(tiny, tmp_path):
     allowed, length, count = [10, 20, 30], 3, 4000
     prompt = random_tokens(6)
-    engine = engine_for(tiny, draft_model=write_llama(tmp_path, seed=9), speculation="fixed:2")
+    engine = engine_for(tiny, draft_model=write_model(tmp_path, seed=9), speculation="fixed:2")
     settings = {"temperature": 1.5, "logit_bias": dict.fromkeys(allowed, 100)}
     outputs = run_together(
         engine, [request_for(prompt, length + 1, seed=seed, **settings) for seed in range(count)]
@@ -98,8 +98,8 @@ def test_an_accepted_run_does_not_overshoot_an_end(tiny):
 
 
 def test_the_edge_of_the_context_with_a_drafter_whose_window_is_shorter(tmp_path):
-    target = write_llama(tmp_path / "target", max_position_embeddings=64, vocab_size=384)
-    drafter = write_llama(tmp_path / "drafter", max_position_embeddings=40, vocab_size=320)
+    target = write_model(tmp_path / "target", max_position_embeddings=64, vocab_size=384)
+    drafter = write_model(tmp_path / "drafter", max_position_embeddings=40, vocab_size=320)
     for draft_model in (target, drafter):
         engine = engine_for(target, draft_model=draft_model, speculation="fixed:16")
         for length in (30, 59, 63):

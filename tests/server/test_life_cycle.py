@@ -2,11 +2,10 @@ import signal
 import socket
 
 import grpc
-import psutil
 import pytest
 
 from draftline.v1 import inference_pb2 as pb
-from support.servers import ANY_PORTS, context, draftline, endless, eventually, serving
+from support.servers import ANY_PORTS, context, draftline, endless, eventually, has_ended, serving
 
 SERVICE = "draftline.v1.InferenceService"
 
@@ -21,13 +20,6 @@ def assert_one_line(result, *named):
     (line,) = result.stderr.splitlines()
     assert result.returncode != 0
     assert all(name in line for name in named), line
-
-
-def has_ended(process):
-    try:
-        return process.status() == psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return True
 
 
 def test_alive_while_loading_then_ready_then_a_drain_that_loses_no_token(tiny):

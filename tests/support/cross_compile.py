@@ -12,15 +12,17 @@ import tempfile
 from types import SimpleNamespace
 
 import torch
+from transformers import GPT2Config, Qwen3Config
 from triton.backends.compiler import GPUTarget
 
 import triton
 from draftline_engine import EngineSettings
-from draftline_engine.loading import assemble_engine
+from draftline_engine.assembly import assemble_engine
+from draftline_engine.memory import Lineup
 from draftline_kernels import Draw
 from draftline_kernels.triton.backend import GRAPH_ROWS, TritonBackend
 from draftline_kernels.triton.sampling import rank_on_device
-from gpu.models import LLAMA_1B, LLAMA_8B, RandomCheckpoint, llama
+from gpu.models import LLAMA_1B, LLAMA_8B, RandomCheckpoint, deepseek, llama
 from gpu.spans import span_after
 
 USUAL = [{}, {"deterministic": True}]
@@ -31,6 +33,13 @@ MODELS = {
     "Llama-3.2-1B": (LLAMA_1B, True, [*USUAL, {"weights": "int8"}]),
     "heads of 80, in threes": (llama(1, 1920, 1920, 24, 8, 50_257, attention_bias=True), False, USUAL),
     "heads of 96, in sevens": (llama(1, 2688, 2688, 28, 4, 32_064), True, USUAL),
+    "DeepSeek-V3, on one of 8 ranks": (deepseek(first_k_dense_replace=0), False, USUAL),
+    "Qwen3-8B": (
+        Qwen3Config(intermediate_size=14336, num_key_value_heads=8, vocab_size=128_256),
+        False,
+        [{}],
+    ),
+    "GPT-2": (GPT2Config(n_positions=8192), False, [{}]),
 }
 # Requests, then each one's cached tokens, new tokens and nodes.
 TRAFFIC = [
@@ -55,7 +64,15 @@ def pretend(capability):
     )
     run, kernels = triton.JITFunction.run, {}
 
+    sizes_by_kind = {}
+
     def compile_only(self, *arguments, warmup, **options):
+        if self.__name__ == "_matmul":
+            # Its sizes reach the code only as constants and as masks, so one product of each kind will do.
+            sizes = {name: options.pop(name) for name in ("OUTPUTS", "INPUTS", "STRIDE")}
+            types = [getattr(argument, "dtype", None) for argument in arguments]
+            kind = repr([types, [size % 128 for size in sizes.values()], {**options, "grid": None}])
+            options |= sizes_by_kind.setdefault(kind, sizes)
         kernel = run(self, *arguments, warmup=True, **options)
         kernels[kernel.hash] = kernel
 
@@ -88,12 +105,12 @@ def resources(kernel):
 def main(capability):
     kernels, report = pretend(capability), []
     for name, (config, is_fp16, variants) in MODELS.items():
-        config.num_hidden_layers = 2
+        config.num_hidden_layers, config.dtype = 1, torch.float16 if is_fp16 else torch.bfloat16
         for variant in variants:
             settings, known = EngineSettings(kv_blocks=512, **variant), set(kernels)
             backend = TritonBackend(torch.device("meta"), settings.deterministic)
             backend.graph_rows, backend.free_memory = GRAPH_ROWS[::4], lambda: 2**36
-            engine = assemble_engine(settings, backend, RandomCheckpoint(config, is_fp16), None)
+            engine = assemble_engine(Lineup(settings, backend, RandomCheckpoint(config), None))
             warm = set(kernels)
             serve_traffic(engine.target)
             report += (

@@ -84,7 +84,7 @@ class FakeBackend:
 
 
 def paged_fake(backend, blocks, block_size, vocabulary=VOCABULARY, context=CONTEXT):
-    shape = SimpleNamespace(forward=None, cache_layout=None, context_length=context)
+    shape = SimpleNamespace(forward=None, cache_layout=None, context_length=context, rotary_switch=None)
     return PagedModel(shape, backend, vocabulary, blocks, block_size)
 
 

@@ -9,7 +9,8 @@ from draftline_engine.batch import Span
 from draftline_engine.cache.table import BlockTable
 from draftline_engine.paged_model import PagedModel
 from draftline_engine.tree import Tree
-from draftline_kernels import CacheLayout
+from draftline_kernels import CacheLayout, Routing
+from draftline_kernels.fp8 import Fp8
 
 CONTEXT = 4096
 TOKENS = 97
@@ -27,7 +28,10 @@ def weights(*size, seed=0):
 
 def paged(backend, forward, layout=None, blocks=64, block_size=16):
     model = SimpleNamespace(
-        forward=forward, cache_layout=layout or CacheLayout(1, 1, 16, 16), context_length=CONTEXT
+        forward=forward,
+        cache_layout=layout or CacheLayout(1, 1, 16, 16),
+        context_length=CONTEXT,
+        rotary_switch=None,
     )
     return PagedModel(model, backend, 2**30, blocks, block_size)
 
@@ -56,6 +60,57 @@ def small_operations(backend, width, gain=8):
     return forward
 
 
+def other_operations(backend, head_width, heads=3):
+    """Those that Llama does without."""
+    width = heads * head_width
+    table, positions = (backend.matrix(weights(TOKENS, width, seed=seed)) for seed in (0, 1))
+    scale, bias = (backend.constant(weights(width, seed=seed)) for seed in (2, 3))
+    head_scales = backend.constant(weights(2 * head_width, seed=4))
+    stack = backend.stack(heads, lambda head: weights(21, 2 * head_width, seed=5 + head) / 8)
+
+    def forward(ops):
+        residual = ops.embed(table)
+        x = ops.add_layer_norm(ops.embed_positions(positions), residual, scale, bias, 1e-5)
+        y = ops.rms_norm_heads(ops.gelu(x), head_scales, head_width, 0.1)
+        return ops.outputs(ops.columns(ops.linear_by_head(ops.join(x, y, heads), stack), 2, 21 * heads - 1))
+
+    return forward
+
+
+def fp8_weights(outputs, inputs, group=64, seed=0):
+    """Every code but NaN."""
+    generator = torch.Generator().manual_seed(seed)
+    codes = torch.randint(254, (outputs, inputs), generator=generator)
+    scales = (1 + torch.rand(outputs, -(-inputs // group), generator=generator)) / 1000
+    return Fp8((codes + codes // 127).to(torch.uint8), scales, group)
+
+
+def fp8_linear(backend, inputs, outputs):
+    table, matrix = backend.matrix(weights(TOKENS, inputs)), backend.matrix(fp8_weights(outputs, inputs))
+    bias = backend.constant(weights(outputs, seed=2))
+    return lambda ops: ops.linear(ops.outputs(ops.embed(table)), matrix, bias)
+
+
+def experts(backend, is_fp8=False, width=70, inner=40, count=12):
+    """Scores come from a table, so that no rounding can tip a choice. One token's are not numbers."""
+    routing, scores = (
+        Routing(3, 3, 2, normalizes=True, scale=2.5, shared=1),
+        weights(TOKENS + 1, count, seed=1),
+    )
+    scores[NAN_TOKEN] = torch.nan
+    table, scores = (backend.unrounded.matrix(x) for x in (weights(TOKENS + 1, width), scores))
+    bias = backend.constant(torch.arange(count).sin() / 5)
+
+    def stack(*size):
+        make = fp8_weights if is_fp8 else lambda *size, seed: weights(*size, seed=seed) / 8
+        return backend.stack(count + 1, lambda index: make(*size, seed=index))
+
+    gate_up, down = stack(2 * inner, width), stack(width, inner)
+    return lambda ops: ops.outputs(
+        ops.mix_experts(ops.embed(table), ops.embed(scores), bias, routing, gate_up, down)
+    )
+
+
 def tokens(count):
     return [index % TOKENS for index in range(count)]
 
@@ -72,10 +127,20 @@ def run_rows(backend, forward, tokens):
 
 
 def attention_model(
-    backend, heads, group, key_width, value_width, pairs=None, block_size=16, slots=1024, dirty=True
+    backend,
+    heads,
+    group,
+    key_width,
+    value_width,
+    pairs=None,
+    block_size=16,
+    slots=1024,
+    dirty=True,
+    is_latent=False,
 ):
     """A token's embedding is its query, key and value. The pool starts full of NaN, its blocks shuffled."""
-    table = weights(TOKENS + 1, heads * ((group + 1) * key_width + value_width))
+    layout = CacheLayout(2, heads, key_width, value_width, group, is_latent)
+    table = weights(TOKENS + 1, heads * (group * key_width + layout.head_width))
     table[NAN_TOKEN] = torch.nan
     table = backend.matrix(table)
     angles = 3 * weights(min(slots, CONTEXT), pairs or key_width // 2, seed=1)
@@ -85,7 +150,6 @@ def attention_model(
         queries = ops.rotate_and_store(ops.embed(table), 1, rotary)
         return ops.outputs(ops.attend(queries, 1, key_width**-0.5))
 
-    layout = CacheLayout(2, heads, key_width, value_width, group)
     model = paged(backend, forward, layout, slots // block_size, block_size)
     if dirty:
         dirty_pool(model)

@@ -12,7 +12,7 @@ from draftline_engine.tree import Tree
 from support.operations import random_tree
 
 
-def our_logits(model, text):
+def our_logits(model, text, decodes=9):
     """For each kind of step, the sequences whose next logits it computed, and those logits."""
     results = {}
 
@@ -23,7 +23,7 @@ def our_logits(model, text):
             results.setdefault(kind, {})[(*tokens, tree.tokens[0], *tree.tokens_to(node))] = row
 
     table = BlockTable(model.pool, "")
-    for kind, ends in [("prompt", [9, 16, 33, 40]), ("decode", range(41, 50))]:
+    for kind, ends in [("prompt", [9, 16, 33, 49 - decodes]), ("decode", range(50 - decodes, 50))]:
         for end in ends:
             run(kind, table, text[: end - 1], Tree(text[end - 1]))
             table.commit(text, end)
@@ -61,9 +61,9 @@ def their_logits(name, dtype, sequences):
     )
 
 
-def assert_as_close_as_bf16(name, model, text):
+def assert_as_close_as_bf16(name, model, text, decodes=9):
     """We may be no further from transformers' fp32 run than its own bf16 run is."""
-    for kind, results in our_logits(model, text).items():
+    for kind, results in our_logits(model, text, decodes).items():
         ours = torch.stack(list(results.values()))
         exact, rounded = (
             their_logits(name, dtype, tuple(results))[:, : ours.shape[1]]

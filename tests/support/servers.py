@@ -31,6 +31,13 @@ def eventually(condition, seconds=120):
     return result
 
 
+def has_ended(process):
+    try:
+        return process.status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
+
+
 def draftline(*arguments, env=None, stdin=None):
     return subprocess.run(
         [DRAFTLINE, *map(str, arguments)],
@@ -75,7 +82,8 @@ class Server:
         self.address, self.metrics_address = loading["listen"], loading["metrics_listen"]
         self.channel = grpc.insecure_channel(self.address)
         self.stub = InferenceServiceStub(self.channel)
-        (self.engine_process,) = psutil.Process(process.pid).children()
+        below = psutil.Process(process.pid).children(recursive=True)
+        (self.engine_process,) = (p for p in below if "draftline_server.engine_process" in p.cmdline())
 
     @property
     def errors(self):
@@ -129,10 +137,10 @@ class Server:
 
 
 @contextmanager
-def serving(model, *flags, ready=True, env=None):
+def serving(model, *flags, ready=True, env=None, launcher=()):
     with tempfile.TemporaryDirectory() as folder:
         stdout, stderr = Path(folder, "stdout"), Path(folder, "stderr")
-        command = [DRAFTLINE, "serve", "--model", model, *ANY_PORTS, *map(str, flags)]
+        command = [*launcher, DRAFTLINE, "serve", "--model", model, *ANY_PORTS, *map(str, flags)]
         with stdout.open("w") as out, stderr.open("w") as err:
             process = subprocess.Popen(command, stdout=out, stderr=err, env=os.environ | (env or {}))
         try:
@@ -143,5 +151,6 @@ def serving(model, *flags, ready=True, env=None):
                 yield server
             assert not [entry for entry in server.logs if entry["level"] == "error"]
         finally:
-            process.kill()
+            # A launcher that was killed would leave its ranks behind.
+            process.terminate() if launcher else process.kill()
             process.wait()

@@ -49,6 +49,14 @@ def test_a_group_that_is_larger_than_a_tile(deterministic):
     assert_attends(triton_backend(deterministic=deterministic), shape, [(5, 0, 3), (0, 0, 1)])
 
 
+@every_mode
+def test_latent_attention(deterministic):
+    shape = {"heads": 1, "group": 16, "key_width": 576, "value_width": 512, "pairs": 32, "is_latent": True}
+    requests = RAGGED if HAS_GPU else [(17, 0, 4), (0, 19, 1)]
+    backend = triton_backend(fp16=not deterministic, deterministic=deterministic, graph_rows=[4])
+    assert_attends(backend, shape | {"slots": 1024 if HAS_GPU else 64}, requests)
+
+
 def test_offsets_past_two_to_the_31():
     def run(backend):
         # Memory that is never touched costs the interpreter nothing.

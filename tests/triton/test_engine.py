@@ -9,9 +9,10 @@ import torch
 
 from draftline_engine import LoadError
 from draftline_kernels import create_backend
-from draftline_kernels.triton import runner
+from draftline_kernels.triton import backend, runner
 from draftline_kernels.triton.backend import TritonBackend
-from support.checkpoints import write_llama
+from support.architectures import SMALL
+from support.checkpoints import write_model
 from support.gpu import HAS_GPU, every_mode
 from support.oracle import assert_as_close_as_bf16
 from support.running import engine_for, random_tokens, request_for, run_plain, run_together
@@ -24,10 +25,17 @@ interpreted = pytest.mark.skipif(HAS_GPU, reason="compares fp32 with fp32, and a
 
 @pytest.mark.parametrize(("dtype", "deterministic"), [(torch.bfloat16, False), (torch.float16, True)])
 def test_logits_match_transformers(tmp_path, dtype, deterministic):
-    model = write_llama(tmp_path, dtype=dtype, attention_bias=True, vocab_size=320, num_key_value_heads=1)
+    model = write_model(tmp_path, dtype=dtype, attention_bias=True, vocab_size=320, num_key_value_heads=1)
     engine = engine_for(model, backend="triton", deterministic=deterministic)
     assert (engine.target.backend.dtype == torch.float16) == (dtype == torch.float16)
     assert_as_close_as_bf16(model, engine.target, random_tokens(50))
+
+
+@pytest.mark.parametrize("name", SMALL)
+def test_each_architectures_logits_match_transformers(small, name, monkeypatch):
+    monkeypatch.setattr(backend, "INTERPRETED_GRAPH_ROWS", [1])
+    engine = engine_for(small(name), backend="triton")
+    assert_as_close_as_bf16(small(name), engine.target, random_tokens(50), decodes=2)
 
 
 @interpreted
@@ -86,5 +94,5 @@ def test_a_model_that_is_too_large_gets_one_line(tiny, monkeypatch):
 def test_the_gpu_check_rehearses():
     result = subprocess.run([sys.executable, GPU_CHECK, "--rehearse"], capture_output=True, text=True)
     assert result.returncode == 0, result.stdout + result.stderr
-    assert [line.split()[1] for line in result.stdout.splitlines()[-5:]] == ["passed"] * 5
+    assert [line.split()[1] for line in result.stdout.splitlines()[-6:]] == ["passed"] * 6
     assert result.stdout.count(" at least ") + result.stdout.count(" at most ") == 10

@@ -7,7 +7,16 @@ from draftline_kernels import CacheLayout, Draw, create_backend
 from draftline_kernels.draw import NO_TOKEN
 from support.draws import varied_draws
 from support.gpu import HAS_GPU, assert_near_reference, every_mode, every_type, triton_backend
-from support.operations import linear, run_rows, small_operations, tokens
+from support.operations import (
+    NAN_TOKEN,
+    experts,
+    fp8_linear,
+    linear,
+    other_operations,
+    run_rows,
+    small_operations,
+    tokens,
+)
 
 
 @every_type
@@ -15,6 +24,35 @@ from support.operations import linear, run_rows, small_operations, tokens
 def test_norms_and_activation(fp16, width):
     backend = triton_backend(fp16, graph_rows=[8])
     assert_near_reference(backend, lambda b: run_rows(b, small_operations(b, width, gain=2), tokens(7)))
+
+
+@every_type
+def test_layer_norm_head_norms_and_products_by_head(fp16):
+    assert_near_reference(
+        triton_backend(fp16, graph_rows=[8]), lambda b: run_rows(b, other_operations(b, 19), tokens(7))
+    )
+
+
+@every_type
+@pytest.mark.parametrize("rows", [3, 140])
+def test_fp8_linear(fp16, rows):
+    assert_near_reference(triton_backend(fp16), lambda b: run_rows(b, fp8_linear(b, 150, 70), tokens(rows)))
+
+
+@pytest.mark.parametrize(
+    ("fp16", "bits", "is_fp8", "rows"), [(False, 16, False, 70), (True, 16, True, 3), (True, 4, False, 3)]
+)
+def test_experts(fp16, bits, is_fp8, rows):
+    backend = triton_backend(fp16, graph_rows=[4], bits=bits)
+    assert_near_reference(backend, lambda b: run_rows(b, experts(b, is_fp8), tokens(rows)))
+
+
+def test_a_rows_experts_give_it_the_same_bits_beside_any_others():
+    backend = triton_backend(fp16=True, deterministic=True, graph_rows=[4])
+    forward = experts(backend)
+    alone, together = (run_rows(backend, forward, rows) for rows in ([7], [1, NAN_TOKEN, 3, 4, 7]))
+    assert torch.equal(alone[0], together[4])
+    assert together.isnan().any(1).tolist() == [False, True, False, False, False]
 
 
 @every_type

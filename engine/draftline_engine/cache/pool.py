@@ -9,8 +9,9 @@ from draftline_engine.cache.prefix_index import PrefixIndex
 class BlockPool:
     """A block is active (referenced), cached (unreferenced, but worth finding again) or free."""
 
-    def __init__(self, blocks: int, block_size: int) -> None:
+    def __init__(self, blocks: int, block_size: int, rotary_switch: int | None = None) -> None:
         self.size = blocks
+        self.rotary_switch = rotary_switch  # A longer text has other keys, from its first token on.
         self.block_size = block_size
         self.index = PrefixIndex()
         self.shared = 0  # Blocks with several references.
@@ -77,7 +78,11 @@ class BlockPool:
 
     def copy_slots(self, pairs: Iterable[tuple[int, int]]) -> None:
         """Queue copies from source to destination slots, to happen at once, after those queued before."""
-        self._copies |= {destination: self._copies.get(source, source) for source, destination in pairs}
+        self._copies |= {destination: self.holder_of(source) for source, destination in pairs}
+
+    def holder_of(self, slot: int) -> int:
+        """Where a slot's content lies until the queued copies are made."""
+        return self._copies.get(slot, slot)
 
     def take_copies(self) -> tuple[list[int], list[int]]:
         """The queued sources and destinations, as one copy that is due before the next forward pass."""

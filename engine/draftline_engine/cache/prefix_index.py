@@ -8,9 +8,9 @@ from collections.abc import Sequence
 Tokens = tuple[int, ...]
 
 
-def first_hash(salt: str) -> bytes:
+def first_hash(salt: str, origin: int) -> bytes:
     # The tags keep any salt from hashing like a run of tokens.
-    return hashlib.sha256(b"salt" + salt.encode()).digest()
+    return hashlib.sha256(b"salt%d;" % origin + salt.encode()).digest()
 
 
 def next_hash(parent: bytes, tokens: Sequence[int]) -> bytes:

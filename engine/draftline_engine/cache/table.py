@@ -1,5 +1,6 @@
 """One request's view of a pool."""
 
+import sys
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -14,6 +15,7 @@ class Prefix(NamedTuple):
     full_blocks: list[int]
     last_hash: bytes
     partial_block: int  # Holds the rest, if `length` ends inside a block.
+    origin: int
 
 
 class BlockTable:
@@ -27,8 +29,18 @@ class BlockTable:
         self.blocks: list[int] = []
         self.length = 0
         self.pool = pool
-        self._first_hash = first_hash(salt)
-        self._last_hash = self._first_hash  # Of the full blocks.
+        self.origin = 0  # The row of the rotary table that offset 0 takes.
+        self._salt = salt
+        self._last_hash = first_hash(salt, self.origin)  # Of the full blocks.
+
+    @property
+    def longest(self) -> int:
+        """The most tokens that its keys hold good for. A longer text must start again."""
+        return (not self.origin and self.pool.rotary_switch) or sys.maxsize
+
+    def origin_for(self, tokens: Sequence[int]) -> int:
+        switch = self.pool.rotary_switch
+        return switch if switch and len(tokens) > switch else 0
 
     @property
     def capacity(self) -> int:
@@ -45,14 +57,15 @@ class BlockTable:
 
     def find_prefix(self, tokens: Sequence[int]) -> Prefix:
         """The longest cached start of the tokens, short of the last one, whose logits are needed."""
-        size, parent = self.pool.block_size, self._first_hash
+        size, origin = self.pool.block_size, self.origin_for(tokens)
+        parent = first_hash(self._salt, origin)
         blocks: list[int] = []
         while True:
             start = len(blocks) * size
             wanted = tuple(tokens[start : min(start + size, len(tokens) - 1)])
             matched, block = self.pool.index.longest_match(parent, wanted)
             if matched < size:
-                return Prefix(start + matched, blocks, parent, block)
+                return Prefix(start + matched, blocks, parent, block, origin)
             blocks.append(block)
             parent = next_hash(parent, wanted)
 
@@ -68,7 +81,7 @@ class BlockTable:
         self.blocks = list(prefix.full_blocks)
         if rest := prefix.length - self.capacity:
             self.blocks.append(self.pool.copy_block(prefix.partial_block, rest))
-        self.length, self._last_hash = prefix.length, prefix.last_hash
+        self.length, self._last_hash, self.origin = prefix.length, prefix.last_hash, prefix.origin
 
     def reserve(self, slots: int) -> bool:
         """Grow to that many slots, or change nothing and return False."""
@@ -103,7 +116,7 @@ class BlockTable:
 
     def release(self) -> None:
         self._shrink(0)
-        self.length, self._last_hash = 0, self._first_hash
+        self.length, self._last_hash, self.origin = 0, first_hash(self._salt, 0), 0
 
     def _shrink(self, blocks: int) -> None:
         # From the end, so that a block is evicted before those that lead to it.

@@ -1,73 +1,93 @@
 """A model on disk: its config, tokenizer, generation defaults and weights."""
 
+import copy
 import json
+import math
 import sys
-from collections.abc import Callable
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from torch import Tensor
 from tqdm import tqdm
-from transformers import AutoConfig, PreTrainedConfig
+from transformers import AutoConfig
 
 from draftline_engine.errors import InvalidRequest, LoadError, first_line
 from draftline_engine.limits import Limits
 from draftline_engine.models import hub
-from draftline_engine.models.llama import LlamaShape
-from draftline_engine.models.shape import Shape, Unsupported
+from draftline_engine.models.prediction_layer import PredictionLayer
+from draftline_engine.models.shape import ARCHITECTURES, Shape
 from draftline_engine.models.weight_files import WeightFiles
+from draftline_engine.models.weights import WHOLE, Piece, Share, Unsupported
 from draftline_engine.paged_model import Model
 from draftline_engine.request import GenerationDefaults, SamplingParams
 from draftline_engine.text.tokenizer import Tokenizer
 from draftline_kernels import Backend
-
-# By the config's `model_type`.
-ARCHITECTURES: dict[str, Callable[[PreTrainedConfig], Shape]] = {"llama": LlamaShape}
+from draftline_kernels.fp8 import Weight
 
 SAMPLING_KEYS = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
 
+# Settings of transformers' `generate` that we lack, each with the value at which it does nothing.
+ABSENT_SETTINGS: dict[str, object] = {
+    **dict.fromkeys(["num_beams", "typical_p", "guidance_scale"], 1),
+    **dict.fromkeys(["min_length", "min_new_tokens", "no_repeat_ngram_size", "penalty_alpha"], 0),
+    **dict.fromkeys(["epsilon_cutoff", "eta_cutoff", "top_h"], 0),
+    **dict.fromkeys(["bad_words_ids", "suppress_tokens", "begin_suppress_tokens", "sequence_bias"], ()),
+    **dict.fromkeys(["forced_bos_token_id", "forced_eos_token_id", "stop_strings"], None),
+    **dict.fromkeys(["exponential_decay_length_penalty", "watermarking_config"], None),
+}
+
 
 class Checkpoint:
-    """Making one reads all but the weights, so that a wrong model is refused before a long download."""
+    """Making one reads only the config, so that a wrong model is refused before a long download."""
 
     def __init__(self, name: str) -> None:
         self.name = name
         self._folder = hub.fetch(name, hub.DESCRIPTION)
         self._config = _read_json(self._folder / "config.json")
         self.shape = self._read_shape()
-        self.is_fp16 = (self._config.get("dtype") or self._config.get("torch_dtype")) == "float16"
-        self.tokenizer = Tokenizer.load(self._folder)
-        self.vocabulary_size = min(self.shape.embedding_rows, max(self.tokenizer.vocabulary.values()) + 1)
-        self.generation_defaults = self._read_generation_defaults()
 
-    def load(self, backend: Backend) -> Model:
-        files = WeightFiles(hub.fetch(self.name, hub.WEIGHTS), self.shape.tensors())
+    @cached_property
+    def tokenizer(self) -> Tokenizer:
+        return Tokenizer.load(self._folder)
+
+    @cached_property
+    def vocabulary_size(self) -> int:
+        return min(self.shape.embedding_rows, max(self.tokenizer.vocabulary.values()) + 1)
+
+    def prediction_layer(self) -> "Checkpoint":
+        if self._config["model_type"] != "deepseek_v3" or not self.shape.config.num_nextn_predict_layers:
+            raise LoadError(f"{self.name} has no prediction layer: choose another --draft-model")
+        layer = copy.copy(self)
+        layer.shape = Shape(self.shape.config, PredictionLayer)
+        return layer
+
+    def load(self, backend: Backend, share: Share = WHOLE) -> Model:
+        census = self.shape.part(share).census
+        files = WeightFiles(hub.fetch(self.name, hub.WEIGHTS), census.tensors, self.shape.fp8_block)
         with tqdm(
             desc=f"Loading {self.name}",
-            total=self.shape.parameters,
+            total=census.reads,
             unit=" weights",
             unit_scale=True,
             mininterval=0.1 if sys.stderr.isatty() else 10,
+            disable=share.rank > 0,
         ) as progress:
 
-            def read(name: str) -> Tensor:
-                tensor = files.read(name)
-                progress.update(tensor.numel())
-                return tensor
+            def read(piece: Piece) -> Weight:
+                progress.update(math.prod(piece.kept_size))
+                return files.read(piece)
 
-            return self.shape.build(read, backend)
+            return self.shape.build(read, backend, share)
 
     def _read_shape(self) -> Shape:
         kind = str(self._config.get("model_type"))
         if kind not in ARCHITECTURES:
             raise LoadError(
                 f"{self.name} has the architecture {kind!r}, which is not supported: "
-                f"choose a model whose model_type is {' or '.join(ARCHITECTURES)}"
+                f"choose a model whose model_type is one of {', '.join(ARCHITECTURES)}"
             )
         try:
-            if self._config.get("quantization_config"):
-                raise Unsupported("a quantization_config")
-            return ARCHITECTURES[kind](AutoConfig.from_pretrained(self._folder, trust_remote_code=False))
+            return Shape(AutoConfig.from_pretrained(self._folder, trust_remote_code=False))
         except Unsupported as error:
             raise LoadError(
                 f"{self.name} uses {error}, which is not supported: choose another model"
@@ -77,9 +97,13 @@ class Checkpoint:
                 f"{self.name} has an invalid config.json ({first_line(error)}): correct it"
             ) from error
 
-    def _read_generation_defaults(self) -> GenerationDefaults:
+    @cached_property
+    def generation_defaults(self) -> GenerationDefaults:
         file = self._folder / "generation_config.json"
         generation = _read_json(file) if file.exists() else {}
+        for key, neutral in ABSENT_SETTINGS.items():
+            if generation.get(key) not in (None, [], neutral):
+                raise LoadError(f"{file} sets {key}, which is not supported: remove it")
         values = {key: generation[key] for key in SAMPLING_KEYS if generation.get(key) is not None}
         # As in transformers, a model is greedy unless it asks to be sampled.
         values["temperature"] = values.get("temperature", 1.0) if generation.get("do_sample") else 0.0

@@ -1,42 +1,85 @@
-"""What an architecture provides."""
+"""A model without its weights: all that follows from its config."""
 
-import math
-from abc import ABC, abstractmethod
 from collections.abc import Callable
+from typing import Any, NamedTuple
 
-from torch import Tensor
+from transformers import PreTrainedConfig
 
+from draftline_engine.models.census import Census
+from draftline_engine.models.deepseek import DeepseekV3
+from draftline_engine.models.gpt2 import Gpt2
+from draftline_engine.models.llama import Llama
+from draftline_engine.models.loader import Loader, Read
+from draftline_engine.models.phi import Phi3
+from draftline_engine.models.qwen import Qwen2, Qwen3
+from draftline_engine.models.weights import WHOLE, Share, Unsupported, Weights
 from draftline_engine.paged_model import Model
-from draftline_kernels import Backend, CacheLayout
+from draftline_kernels import Backend, CacheLayout, Precision
+from draftline_kernels.quantization import GROUP
 
-# Reads one tensor by its name in the checkpoint.
-Weights = Callable[[str], Tensor]
+Architecture = Callable[[PreTrainedConfig, Weights], Model]
+
+# By the config's `model_type`.
+ARCHITECTURES: dict[str, Architecture] = {
+    "deepseek_v3": DeepseekV3,
+    "gpt2": Gpt2,
+    "llama": Llama,
+    "phi3": Phi3,
+    "qwen2": Qwen2,
+    "qwen3": Qwen3,
+}
 
 
-class Unsupported(Exception):
-    """Names a part of a config that would change the output, and that we do not implement."""
+class Part(NamedTuple):
+    """What one rank holds."""
 
-
-class Shape(ABC):
-    """A model without its weights, made from a config. Its constructor raises `Unsupported`."""
-
+    census: Census
     cache_layout: CacheLayout
     context_length: int
-    embedding_rows: int
 
-    @abstractmethod
-    def tensors(self) -> dict[str, tuple[int, ...]]:
-        """The name and size of every tensor that `build` reads."""
 
-    @abstractmethod
-    def build(self, weights: Weights, backend: Backend) -> Model: ...
+class Shape:
+    """Making one raises `Unsupported`."""
 
-    @property
-    def parameters(self) -> int:
-        return sum(map(math.prod, self.tensors().values()))
+    def __init__(self, config: PreTrainedConfig, architecture: Architecture | None = None) -> None:
+        self.config = config
+        self.fp8_block = _fp8_block(getattr(config, "quantization_config", None))
+        self._architecture = architecture or ARCHITECTURES[config.model_type]
+        self._parts: dict[tuple[int, int], Part] = {}
+        census, self.cache_layout, self.context_length = self.part(WHOLE)
+        if min(self.cache_layout.layers, self.context_length) < 1:
+            raise Unsupported("no layers or no positions")
+        for name in config.architectures or ():
+            if not name.endswith(("ForCausalLM", "LMHeadModel")):
+                raise Unsupported(f"the head of {name}")
+        self.parameters = census.parameters
+        self.embedding_rows: int = config.vocab_size
 
-    def weight_bytes(self, backend: Backend) -> int:
-        tables = sum(math.prod(size) for size in self.tensors().values() if size[0] == self.embedding_rows)
-        return int(
-            backend.weight_bytes * (self.parameters - tables) + backend.for_tables.weight_bytes * tables
-        )
+    def part(self, share: Share) -> Part:
+        """Raises `Indivisible`."""
+        key = share.rank, share.ranks
+        if key not in self._parts:
+            model = self._architecture(self.config, census := Census(share))
+            self._parts[key] = Part(census, model.cache_layout, model.context_length)
+        return self._parts[key]
+
+    def build(self, read: Read, backend: Backend, share: Share = WHOLE) -> Model:
+        return self._architecture(self.config, Loader(share, read, backend))
+
+    def precision(self, bits: int | None) -> Precision:
+        """With no bits given, 16, or the checkpoint's own if fewer."""
+        fp8_group = self.fp8_block[1] if self.fp8_block and not bits else 0
+        return Precision(bits or 16, str(self.config.dtype).endswith(".float16"), fp8_group)
+
+
+def _fp8_block(quantization: dict[str, Any] | None) -> tuple[int, int] | None:
+    """The outputs and inputs that share a scale."""
+    if not quantization:
+        return None
+    for key, value in {"quant_method": "fp8", "fmt": "e4m3", "activation_scheme": "dynamic"}.items():
+        if (found := quantization.get(key, None if key == "quant_method" else value)) != value:
+            raise Unsupported(f"a quantization_config with {key} = {found!r}")
+    match block := quantization.get("weight_block_size"):
+        case [int(rows), int(columns)] if min(rows, columns) > 0 and columns % GROUP == 0:
+            return rows, columns
+    raise Unsupported(f"a quantization_config with weight_block_size = {block!r}")

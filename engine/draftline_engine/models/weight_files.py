@@ -1,44 +1,117 @@
-"""Reads tensors from safetensors files, sharded or not."""
+"""Reads pieces of tensors from safetensors files, sharded or not."""
 
 import json
-from collections.abc import Mapping
+import math
+from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
+import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from draftline_engine.errors import LoadError, first_line
+from draftline_engine.models.weights import Piece
+from draftline_kernels.fp8 import Fp8, Weight, widened
+from draftline_kernels.quantization import GROUP
 
 FLOAT_TYPES = ("BF16", "F16", "F32", "F64")
+FP8_TYPE = "F8_E4M3"
+SCALES = "_scale_inv"  # Follows the name of an FP8 weight.
+OPTIONAL_PREFIX = "transformer."  # GPT-2 was published without it.
+
+
+class Entry(NamedTuple):
+    file: Path
+    key: str
+    size: tuple[int, ...]
+    dtype: str
 
 
 class WeightFiles:
-    def __init__(self, folder: Path, expected: Mapping[str, tuple[int, ...]]) -> None:
+    def __init__(
+        self, folder: Path, expected: Mapping[str, tuple[int, ...]], fp8_block: tuple[int, int] | None
+    ) -> None:
         """Checks the files' headers against the names and sizes that the config calls for."""
-        self._files: dict[str, Path] = {}
-        for file in _list_files(folder):
-            try:
-                with safe_open(file, "pt") as tensors:
-                    for name in expected.keys() & tensors.keys():
-                        header = tensors.get_slice(name)
-                        _check(file, name, tuple(header.get_shape()), header.get_dtype(), expected[name])
-                        self._files[name] = file
-            except (SafetensorError, OSError) as error:
-                raise LoadError(
-                    f"{file} is missing, cut short or damaged ({first_line(error)}): "
-                    f"delete {file.resolve()} and download the model again"
-                ) from error
-        if missing := expected.keys() - self._files.keys():
+        self._folder = folder
+        self._entries = {name: entry for file in _list_files(folder) for name, entry in _list(file).items()}
+        self._fp8_block = fp8_block
+        for name, size in sorted(expected.items()):
+            self._check(name, size)
+
+    def read(self, piece: Piece) -> Weight:
+        if not piece.is_transposed:
+            return self._read_stored(piece.name, piece.rows, piece.columns)
+        rows = piece.rows or range(piece.size[0])
+        span = range(min(rows), max(rows) + 1)
+        return _take(widened(self._read_stored(piece.name, piece.columns, span)).T, rows, span.start)
+
+    def _read_stored(self, name: str, rows: Sequence[int] | None, columns: range | None) -> Weight:
+        entry = self._entries[name]
+        values = _read(entry, rows, columns)
+        if entry.dtype != FP8_TYPE or not self._fp8_block:
+            return values
+        codes = values.view(torch.uint8)
+        if (codes & 127).max() == 127:
+            raise LoadError(f"{name} in {entry.file} holds a NaN: download the model again")
+        (block_rows, block_columns), columns = self._fp8_block, columns or range(entry.size[1])
+        # A cut inside a block leaves smaller groups, the same for every rank and expert.
+        group = block_columns if len(columns) == entry.size[1] else math.gcd(block_columns, len(columns))
+        scales = _read(self._entries[name + SCALES], None, None).float()
+        scales = scales[torch.tensor(rows or range(entry.size[0])) // block_rows]
+        weight = Fp8(codes, scales[:, torch.tensor(columns[::group]) // block_columns], group)
+        return widened(weight) if group % GROUP else weight
+
+    def _check(self, name: str, size: tuple[int, ...]) -> None:
+        if not (entry := self._entries.get(name)):
             raise LoadError(
-                f"the weights in {folder} lack {min(missing)}, which config.json calls for: "
+                f"the weights in {self._folder} lack {name}, which config.json calls for: "
                 "check that both come from the same model"
             )
+        if entry.size != size:
+            raise LoadError(
+                f"{name} in {entry.file} is {list(entry.size)}, and config.json calls for {list(size)}: "
+                "check that both come from the same model"
+            )
+        if entry.dtype == FP8_TYPE and self._fp8_block and len(size) == 2:
+            self._check(
+                name + SCALES, tuple(-(-n // unit) for n, unit in zip(size, self._fp8_block, strict=True))
+            )
+        elif entry.dtype not in FLOAT_TYPES:
+            raise LoadError(
+                f"{name} in {entry.file} holds {entry.dtype}: use a checkpoint that is not quantized, "
+                "or one in block-scaled FP8 with its quantization_config"
+            )
 
-    def read(self, name: str) -> Tensor:
-        # Opened for each tensor: the pages of a file that stayed mapped would count as resident.
-        with safe_open(self._files[name], "pt") as tensors:
-            tensor: Tensor = tensors.get_tensor(name)
-        return tensor
+
+def _read(entry: Entry, rows: Sequence[int] | None, columns: range | None) -> Tensor:
+    rows = rows or range(entry.size[0])
+    first, last = (rows[0], rows[-1]) if isinstance(rows, range) else (min(rows), max(rows))
+    cuts = slice(first, last + 1), *([slice(columns.start, columns.stop)] if columns else [])
+    # Opened for each piece: the pages of a file that stayed mapped would count as resident.
+    with safe_open(entry.file, "pt") as tensors:
+        return _take(tensors.get_slice(entry.key)[cuts], rows, first)
+
+
+def _take(values: Tensor, rows: Sequence[int], first: int) -> Tensor:
+    return values if isinstance(rows, range) else values[torch.tensor(rows) - first]
+
+
+def _list(file: Path) -> dict[str, Entry]:
+    try:
+        with safe_open(file, "pt") as tensors:
+            headers = {key: tensors.get_slice(key) for key in tensors.keys()}  # noqa: SIM118  # Not a dict.
+            return {
+                key.removeprefix(OPTIONAL_PREFIX): Entry(
+                    file, key, tuple(header.get_shape()), header.get_dtype()
+                )
+                for key, header in headers.items()
+            }
+    except (SafetensorError, OSError) as error:
+        raise LoadError(
+            f"{file} is missing, cut short or damaged ({first_line(error)}): "
+            f"delete {file.resolve()} and download the model again"
+        ) from error
 
 
 def _list_files(folder: Path) -> list[Path]:
@@ -51,13 +124,3 @@ def _list_files(folder: Path) -> list[Path]:
         return sorted({folder / name for name in json.loads(index.read_bytes())["weight_map"].values()})
     except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
         raise LoadError(f"{index} is damaged ({first_line(error)}): download the model again") from error
-
-
-def _check(file: Path, name: str, size: tuple[int, ...], dtype: str, expected: tuple[int, ...]) -> None:
-    if dtype not in FLOAT_TYPES:
-        raise LoadError(f"{name} in {file} holds {dtype}: use a checkpoint that is not quantized")
-    if size != expected:
-        raise LoadError(
-            f"{name} in {file} is {list(size)}, and config.json calls for {list(expected)}: "
-            "check that both come from the same model"
-        )

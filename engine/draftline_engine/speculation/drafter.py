@@ -10,6 +10,7 @@ from draftline_engine.state import RequestState
 
 class Drafter(Protocol):
     name: str
+    needs_target: bool  # It can guess only once the target has computed the text.
 
     def backlog(self, request: RequestState) -> int:
         """Committed tokens that it would have to compute before its first guess."""

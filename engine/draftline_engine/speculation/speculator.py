@@ -40,7 +40,11 @@ class Speculator:
         depth = MAX_LOOKAHEAD if self._auto else self.lookahead.depth
         # The bonus takes the last place in the output.
         self._drafts = self._open({s: min(s.lookahead(depth), s.remaining - 1) for s in streams})
-        trees = self._auto.grow(self._drafts, plain) if self._auto else self._grow_to_depth(self._drafts)
+        trees = (
+            self._auto.grow(self._drafts, plain)
+            if self._auto
+            else self._grow_to_depth(self._drafts, self.drafters)
+        )
         self.lookahead.record_step([tree.depth for tree in trees.values()], len(self._drafts))
         self._drafted_at = self._clock()
         return {draft.request: tree for draft, tree in trees.items()}
@@ -58,7 +62,8 @@ class Speculator:
         """A tree for each request, except those for which the drafter is still catching up."""
         drafts = self._open(depths, are_shown=True)
         trees = {request: Tree(request.tokens[-1]) for request in depths}
-        for draft, tree in self._grow_to_depth(drafts).items():
+        able = [drafter for drafter in self.drafters if not drafter.needs_target]
+        for draft, tree in self._grow_to_depth(drafts, able).items():
             trees[draft.request] = tree
             if draft.is_waiting:
                 del trees[draft.request]
@@ -75,5 +80,5 @@ class Speculator:
         wanted = depths.items() if self.drafters else ()
         return [Draft(request, depth, self._calibration, are_shown) for request, depth in wanted if depth > 0]
 
-    def _grow_to_depth(self, drafts: Sequence[Draft]) -> dict[Draft, Tree]:
-        return grow_to_depth(drafts, self.drafters[-1]) if drafts else {}
+    def _grow_to_depth(self, drafts: Sequence[Draft], drafters: Sequence[Drafter]) -> dict[Draft, Tree]:
+        return grow_to_depth(drafts, drafters[-1]) if drafts else {}

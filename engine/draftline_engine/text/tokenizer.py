@@ -28,13 +28,17 @@ class Tokenizer:
         self._template = chat_template
         self._named_tokens = named_tokens
         self._spellers = {keep: Speller(encoder, keep) for keep in (False, True)}
-        self._markers: dict[str, int] = {
+        self.markers: dict[str, int] = {
             token.content: token_id
             for token_id, token in encoder.get_added_tokens_decoder().items()
             if token.special or (token.content.strip() and token.content in (chat_template or ""))
         }
-        longest_first = sorted(self._markers, key=len, reverse=True)
+        longest_first = sorted(self.markers, key=len, reverse=True)
         self._marker_pattern = re.compile(f"({'|'.join(map(re.escape, longest_first)) or '(?!)'})")
+
+    def __getstate__(self) -> dict[str, Any]:
+        # That encoder would forget, on its way through a pickle, that markers are text.
+        return {key: value for key, value in vars(self).items() if key != "_encoder_without_markers"}
 
     @classmethod
     def load(cls, folder: Path) -> "Tokenizer":
@@ -61,7 +65,7 @@ class Tokenizer:
 
     @property
     def eos_token_id(self) -> int | None:
-        return self._markers.get(self._named_tokens.get("eos_token", ""))
+        return self.markers.get(self._named_tokens.get("eos_token", ""))
 
     def encode(self, text: str) -> list[int]:
         """A raw prompt. Special tokens in it count as such, and the model's start token comes once."""
@@ -71,7 +75,7 @@ class Tokenizer:
     def encode_chat(self, messages: Sequence[Message]) -> list[int]:
         """The prompt for the assistant's next turn. Only the template can write a marker."""
         if not any(self._marker_pattern.search(message.content) for message in messages):
-            return _encode(self._encoder, self._render(messages))
+            return self.encode_markup(self.render(messages))
 
         # Markers in the messages go through the template in a disguise that no caller can guess.
         secret = secrets.token_hex(16)
@@ -80,13 +84,26 @@ class Tokenizer:
             for role, content in messages
         ]
         token_ids = []
-        for part in self._marker_pattern.split(self._render(disguised)):
-            if part in self._markers:
-                token_ids.append(self._markers[part])
+        for part in self._marker_pattern.split(self.render(disguised)):
+            if part in self.markers:
+                token_ids.append(self.markers[part])
             else:
                 text = re.sub(f"{secret}([0-9a-f]+);", lambda m: bytes.fromhex(m[1]).decode(), part)
-                token_ids += _encode(self._encoder_without_markers, text)
+                token_ids += self.encode_text(text)
         return token_ids
+
+    def encode_markup(self, text: str) -> list[int]:
+        """A part of a prompt, in which markers count as such."""
+        return _encode(self._encoder, text)
+
+    def encode_text(self, text: str) -> list[int]:
+        """A part of a prompt, in which markers are text."""
+        return _encode(self._encoder_without_markers, text)
+
+    def spellings(self, size: int) -> list[bytes]:
+        """Each token's bytes in the middle of a text. A marker has none."""
+        spell, markers = Speller(self._encoder, keep_special_tokens=False), set(self.markers.values())
+        return [b"" if token in markers else spell(token, first=False) for token in range(size)]
 
     def detokenizer(self, keep_special_tokens: bool = False) -> Detokenizer:
         return Detokenizer(self._spellers[keep_special_tokens])
@@ -95,7 +112,7 @@ class Tokenizer:
         detokenizer = self.detokenizer(keep_special_tokens)
         return "".join(map(detokenizer.push, token_ids)) + detokenizer.flush()
 
-    def _render(self, messages: Sequence[Message]) -> str:
+    def render(self, messages: Sequence[Message]) -> str:
         from transformers.utils.chat_template_utils import render_jinja_template
 
         if self._template is None:
@@ -117,7 +134,7 @@ class Tokenizer:
         description = json.loads(self._encoder.to_str())
         # Special tokens stay listed, since the ids of the tokens added after them count on it.
         for token in description["added_tokens"]:
-            token["special"] = token["content"] in self._markers
+            token["special"] = token["content"] in self.markers
         encoder = tokenizers.Tokenizer.from_str(json.dumps(description))
         encoder.encode_special_tokens = True
         return encoder

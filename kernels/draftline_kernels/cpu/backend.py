@@ -5,10 +5,12 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
-from draftline_kernels.backend import Backend, BackendError, CacheLayout, Ops
+from draftline_kernels.backend import Backend, BackendError, CacheLayout
 from draftline_kernels.cpu import _native
 from draftline_kernels.cpu.recorder import Buffer, Recorder
 from draftline_kernels.draw import Draw, Ranking
+from draftline_kernels.fp8 import Fp8, Weight
+from draftline_kernels.ops import Ops
 from draftline_kernels.step import Step
 
 
@@ -34,16 +36,32 @@ class CpuBackend(Backend):
     def description(self) -> str:
         return f"cpu ({self.isa}, {self.precision.name})"
 
-    def matrix(self, weight: Tensor) -> _native.Matrix:
-        halves = weight.to(torch.bfloat16).contiguous().view(torch.uint16)
-        return _native.Matrix(halves.numpy(), self.precision.bits, self.isa, self.threads)
+    def stack(self, count: int, weight_at: Callable[[int], Weight]) -> _native.Matrix:
+        weight = weight_at(0)
+        bits, group = (8, weight.group) if isinstance(weight, Fp8) else (self.precision.bits, 0)
+        stack = _native.Matrix(count, weight.shape[0], weight.shape[1], bits, group)
+        for index in range(count):
+            weight = weight_at(index) if index else weight
+            if isinstance(weight, Fp8):
+                codes, scales = weight.codes.contiguous(), weight.scales.contiguous()
+                stack.set_fp8(index, codes.numpy(), scales.numpy(), self.threads)
+            else:
+                halves = weight.to(torch.bfloat16).contiguous().view(torch.uint16)
+                stack.set(index, halves.numpy(), self.isa, self.threads)
+        return stack
 
     def constant(self, values: Tensor) -> Tensor:
         return values.to(torch.float32, copy=True).contiguous()
 
     def cache(self, layout: CacheLayout, blocks: int, block_size: int) -> _native.Cache:
         return _native.Cache(
-            layout.layers, layout.heads, layout.key_width, layout.value_width, blocks, block_size
+            layout.layers,
+            layout.heads,
+            layout.key_width,
+            layout.value_width,
+            layout.is_latent,
+            blocks,
+            block_size,
         )
 
     def compile(

@@ -2,12 +2,14 @@
 
 import itertools
 import weakref
+from collections.abc import Callable
 from dataclasses import dataclass
 
+import torch
 from torch import Tensor
 
-from draftline_kernels.backend import Ops
 from draftline_kernels.cpu import _native
+from draftline_kernels.ops import Ops, Routing
 
 
 @dataclass(frozen=True)
@@ -39,12 +41,41 @@ class Recorder(Ops[Buffer]):
 
     def embed(self, table: _native.Matrix) -> Buffer:
         y = self._buffer(table.inputs, outputs_only=False)
-        self._program.embed(table, y.view)
+        self._program.embed(table, False, y.view)
         return y
+
+    def embed_positions(self, table: _native.Matrix) -> Buffer:
+        y = self._buffer(table.inputs, outputs_only=False)
+        self._program.embed(table, True, y.view)
+        return y
+
+    def blank(self, width: int) -> Buffer:
+        return self._buffer(width, outputs_only=False)
 
     def linear(self, x: Buffer, weight: _native.Matrix, bias: Tensor | None = None) -> Buffer:
         y = self._buffer(weight.outputs, x.outputs_only)
         self._program.linear(x.view, weight, None if bias is None else bias.numpy(), y.view)
+        return y
+
+    def linear_by_head(self, x: Buffer, stack: _native.Matrix) -> Buffer:
+        y = self._buffer(stack.count * stack.outputs, x.outputs_only)
+        self._program.linear(x.view, stack, None, y.view)
+        return y
+
+    def mix_experts(
+        self,
+        x: Buffer,
+        scores: Buffer,
+        bias: Tensor,
+        routing: Routing,
+        gate_up: _native.Matrix,
+        down: _native.Matrix,
+    ) -> Buffer:
+        widths = gate_up.count, max(x.width, gate_up.outputs), max(x.width, gate_up.outputs), down.outputs
+        weights, first_spare, second_spare, y = (self._buffer(width, x.outputs_only) for width in widths)
+        self._program.route(scores.view, bias.numpy(), routing, weights.view)
+        spares = first_spare.view, second_spare.view
+        self._program.mix_experts(x.view, weights.view, gate_up, down, spares, y.view)
         return y
 
     def rms_norm(self, x: Buffer, weight: Tensor, epsilon: float) -> Buffer:
@@ -57,14 +88,29 @@ class Recorder(Ops[Buffer]):
         self._program.rms_norm(residual.view, x.view, weight.numpy(), epsilon, y.view)
         return y
 
+    def rms_norm_heads(self, x: Buffer, weight: Tensor, head_width: int, epsilon: float) -> Buffer:
+        self._program.rms_norm_heads(x.view, weight.numpy(), head_width, epsilon)
+        return x
+
+    def add_layer_norm(
+        self, x: Buffer, residual: Buffer, weight: Tensor, bias: Tensor, epsilon: float
+    ) -> Buffer:
+        y = self._buffer(x.width, x.outputs_only)
+        self._program.layer_norm(residual.view, x.view, weight.numpy(), bias.numpy(), epsilon, y.view)
+        return y
+
+    def gelu(self, x: Buffer) -> Buffer:
+        y = self._buffer(x.width, x.outputs_only)
+        self._program.gelu(x.view, y.view)
+        return y
+
     def gated_silu(self, x: Buffer) -> Buffer:
         y = self._buffer(x.width // 2, x.outputs_only)
         self._program.gated_silu(x.view, y.view)
         return y
 
     def rotate_and_store(self, qkv: Buffer, layer: int, rotary: Tensor) -> Buffer:
-        cache = self._cache
-        y = self._buffer(qkv.width - cache.heads * (cache.key_width + cache.value_width), False)
+        y = self._buffer(qkv.width - self._cache.slot_width, False)
         self._program.rotate_and_store(qkv.view, layer, rotary.numpy(), y.view)
         return y
 
@@ -77,3 +123,16 @@ class Recorder(Ops[Buffer]):
         y = self._buffer(x.width, outputs_only=True)
         self._program.outputs(x.view, y.view)
         return y
+
+    def columns(self, x: Buffer, start: int, stop: int) -> Buffer:
+        y = self._buffer(stop - start, x.outputs_only)
+        self._program.columns(x.view, start, y.view)
+        return y
+
+    def join(self, first: Buffer, second: Buffer, heads: int = 1) -> Buffer:
+        y = self._buffer(first.width + second.width, first.outputs_only)
+        self._program.join(first.view, second.view, heads, y.view)
+        return y
+
+    def apply(self, x: Buffer, function: Callable[[Tensor], object]) -> None:
+        self._program.pause(x.view, lambda rows: function(torch.from_numpy(rows)))

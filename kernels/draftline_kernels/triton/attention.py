@@ -19,6 +19,7 @@ from draftline_kernels.triton.inputs import MOST_SPLITS, Inputs
 
 DETERMINISTIC_STRIPE_KEYS = 256  # Longer stripes leave a prompt fewer partial results to write.
 QUERIES_PER_WARP = 16
+MOST_COMBINED_HEADS = 8  # By one program.
 
 # The highest score of a query that has seen no key. It is finite, so that no difference is NaN.
 UNSEEN = tl.constexpr(-1e30)
@@ -31,6 +32,8 @@ def attend(queries: Tensor, cache: TritonCache, layer: int, scale: float, inputs
     partial_count = room.rows * heads * room.splits if room.splits > 1 else 1
     partial_sums = queries.new_empty(partial_count, layout.value_width, dtype=torch.float32)
     partial_weights = queries.new_empty(partial_count, dtype=torch.float32)
+    # The end of a latent key is read once, as the value, and scored from there.
+    key_width = layout.head_width - layout.value_width
     stripe_tiles = DETERMINISTIC_STRIPE_KEYS // tiling.keys if tiling.deterministic else 1
     _attend[room.programs, layout.heads](
         queries,
@@ -47,28 +50,30 @@ def attend(queries: Tensor, cache: TritonCache, layer: int, scale: float, inputs
         scale * math.log2(math.e),
         HEADS=layout.heads,
         GROUP=tiling.group,
-        KEY_WIDTH=layout.key_width,
+        QUERY_WIDTH=layout.key_width,
+        KEY_WIDTH=key_width,
         VALUE_WIDTH=layout.value_width,
-        KEY_ROOM=_room_for(layout.key_width),
+        KEY_ROOM=_room_for(key_width),
         VALUE_ROOM=_room_for(layout.value_width),
         BLOCK_SIZE=cache.block_size,
         QUERIES=tiling.queries,
         KEYS=tiling.keys,
         STRIPE=stripe_tiles,
         BY_POSITION=tiling.deterministic,
-        num_warps=max(4, tiling.queries // QUERIES_PER_WARP),
-        num_stages=3 if tiling.keys > 32 else 5,
+        num_warps=8 if layout.is_latent else max(4, tiling.queries // QUERIES_PER_WARP),
+        num_stages=3 if tiling.keys > 32 or layout.is_latent else 5,
         enable_fp_fusion=False,
     )
     if room.splits > 1:
-        _combine[room.rows, layout.heads](
+        together = tiling.group if tiling.group <= MOST_COMBINED_HEADS else 1
+        _combine[room.rows, heads // together](
             partial_sums,
             partial_weights,
             inputs.counts,
             inputs.ends,
             results,
-            HEADS=layout.heads,
-            GROUP=tiling.group,
+            HEADS=heads // together,
+            GROUP=together,
             VALUE_WIDTH=layout.value_width,
             VALUE_ROOM=_room_for(layout.value_width),
             STRIPE_KEYS=stripe_tiles * tiling.keys,
@@ -97,6 +102,7 @@ def _attend(
     scale: tl.tensor,
     HEADS: tl.constexpr,
     GROUP: tl.constexpr,
+    QUERY_WIDTH: tl.constexpr,
     KEY_WIDTH: tl.constexpr,
     VALUE_WIDTH: tl.constexpr,
     KEY_ROOM: tl.constexpr,
@@ -124,7 +130,10 @@ def _attend(
     if all_tiles == 0:
         return
 
-    queries = _load_rows(queries_ptr, places * KEY_WIDTH, None, KEY_WIDTH, KEY_ROOM)
+    queries = _load_rows(queries_ptr, places * QUERY_WIDTH, None, KEY_WIDTH, KEY_ROOM)
+    latent = None
+    if QUERY_WIDTH > KEY_WIDTH:
+        latent = _load_rows(queries_ptr + KEY_WIDTH, places * QUERY_WIDTH, None, VALUE_WIDTH, VALUE_ROOM)
     keys_ptr = cache_ptr + head * KEY_WIDTH
     values_ptr = cache_ptr + HEADS * KEY_WIDTH + head * VALUE_WIDTH
     SLOT_WIDTH: tl.constexpr = HEADS * (KEY_WIDTH + VALUE_WIDTH)
@@ -138,7 +147,7 @@ def _attend(
         slots = _slots(table_ptr, offsets, BLOCK_SIZE) * SLOT_WIDTH
         keys = _load_rows(keys_ptr, slots, None, KEY_WIDTH, KEY_ROOM)
         values = _load_rows(values_ptr, slots, None, VALUE_WIDTH, VALUE_ROOM)
-        highest, total, sums = _absorb(queries, keys, values, None, scale, highest, total, sums)
+        highest, total, sums = _absorb(queries, latent, keys, values, None, scale, highest, total, sums)
 
     for index in tl.range(open_tiles, all_tiles, num_stages=1):
         start = _tile_start(index, split, splits, STRIPE, KEYS)
@@ -164,7 +173,7 @@ def _attend(
             slots = _slots(table_ptr, tl.where(is_used, offsets, 0), BLOCK_SIZE) * SLOT_WIDTH
             keys = _load_rows(keys_ptr, slots, is_used, KEY_WIDTH, KEY_ROOM)
             values = _load_rows(values_ptr, slots, is_used, VALUE_WIDTH, VALUE_ROOM)
-            highest, total, sums = _absorb(queries, keys, values, sees, scale, highest, total, sums)
+            highest, total, sums = _absorb(queries, latent, keys, values, sees, scale, highest, total, sums)
 
     # Read again, or the compiler would work out the stores' addresses early, and spill them.
     query_ids = tl.load(tiles_ptr + 3 * tile, volatile=True) + tl.arange(0, QUERIES)
@@ -187,6 +196,7 @@ def _attend(
 @triton.jit
 def _absorb(
     queries: tl.tensor,
+    latent: tl.tensor,
     keys: tl.tensor,
     values: tl.tensor,
     sees: tl.tensor,
@@ -197,6 +207,8 @@ def _absorb(
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     """One tile of the online softmax, in base 2. A query that sees none of it keeps every bit."""
     scores = tl.dot(queries, tl.trans(keys))
+    if latent is not None:
+        scores = tl.dot(latent, tl.trans(values), scores)
     if sees is not None:
         scores = tl.where(sees, scores, float("-inf"))
     new_highest = tl.maximum(highest, tl.max(scores, 1) * scale)

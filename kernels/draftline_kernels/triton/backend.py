@@ -7,12 +7,14 @@ import torch
 from torch import Tensor
 
 import triton
-from draftline_kernels.backend import Backend, BackendError, CacheLayout, Ops
+from draftline_kernels.backend import Backend, BackendError, CacheLayout
 from draftline_kernels.draw import Draw, Ranking
+from draftline_kernels.fp8 import Weight
+from draftline_kernels.ops import Ops
 from draftline_kernels.step import Step
 from draftline_kernels.triton import sampling
 from draftline_kernels.triton.cache import TritonCache
-from draftline_kernels.triton.inputs import Tiling
+from draftline_kernels.triton.inputs import MOST_SPLITS, Tiling
 from draftline_kernels.triton.matrix import Matrix
 from draftline_kernels.triton.runner import Runner
 
@@ -20,6 +22,7 @@ OLDEST_GPU = (8, 0)
 SHARED_OPERANDS = (9, 10)  # Hopper and Blackwell.
 PROGRAMS_PER_MULTIPROCESSOR = 4
 TILE_QUERIES = 64
+LATENT_TILE_QUERIES = 16  # Each has four times the sums.
 GRAPH_ROWS = (1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 192, 256, 384, 512)
 
 # The interpreter runs programs one by one, so padding and splits are kept just large enough to be tested.
@@ -27,9 +30,11 @@ INTERPRETED_GRAPH_ROWS = (1, 4, 16)
 INTERPRETED_PROGRAMS = 8
 
 
-def find_device() -> torch.device:
+def find_device(gpu: int | None, gpus: int) -> torch.device:
     if triton.knobs.runtime.interpret:
         return torch.device("cpu")
+    if gpu is None:
+        return torch.device("meta")
     if not torch.cuda.is_available():
         if torch.version.cuda is None:
             raise BackendError(
@@ -40,25 +45,31 @@ def find_device() -> torch.device:
             "the triton backend needs an NVIDIA GPU, and PyTorch sees none: "
             "check nvidia-smi and CUDA_VISIBLE_DEVICES, or pass --backend cpu"
         )
+    if gpus > (count := torch.cuda.device_count()):
+        raise BackendError(
+            f"{gpus} GPUs are needed on this machine, and PyTorch sees {count}: "
+            "lower --tensor-parallel, or check CUDA_VISIBLE_DEVICES"
+        )
+    torch.cuda.set_device(gpu)
     if torch.cuda.get_device_capability() < OLDEST_GPU:
         raise BackendError(
             f"the triton backend needs compute capability 8.0, which {torch.cuda.get_device_name()} "
             "lacks: pass --backend cpu"
         )
-    return torch.device("cuda", torch.cuda.current_device())
+    return torch.device("cuda", gpu)
 
 
 class TritonBackend(Backend):
     name = "triton"
     max_default_blocks = 2**20
     default_prompt_budget = 2048
-    default_draft_bits = 16
+    default_draft_bits = None
     working_bytes = 3 * 2**30
 
     def __init__(self, device: torch.device, deterministic: bool) -> None:
         self.device = device
         self.deterministic = deterministic
-        self.is_interpreted = device.type == "cpu"
+        self.is_interpreted = self.uses_host_memory = device.type == "cpu"
         self.graph_rows: Sequence[int] = INTERPRETED_GRAPH_ROWS if self.is_interpreted else GRAPH_ROWS
         if self.is_interpreted:
             self.max_default_blocks, self.working_bytes = Backend.max_default_blocks, Backend.working_bytes
@@ -72,18 +83,25 @@ class TritonBackend(Backend):
 
     @property
     def description(self) -> str:
-        device = torch.cuda.get_device_name(self.device) if self.device.type == "cuda" else "interpreted"
+        absent = "interpreted" if self.is_interpreted else "a planned GPU"
+        device = torch.cuda.get_device_name(self.device) if self.device.type == "cuda" else absent
         mode = "deterministic" if self.deterministic else "not deterministic"
         dtype = str(self.dtype).removeprefix("torch.")
         return f"triton ({device}, {dtype}, {self.precision.name} weights, {mode})"
 
     @property
     def weight_bytes(self) -> float:
-        return self.dtype.itemsize if self.precision.bits == 16 else self.precision.weight_bytes
+        narrow = self.precision.weight_bytes
+        return narrow if narrow < 2 else self.dtype.itemsize
 
     @property
     def cache_value_bytes(self) -> int:
         return self.dtype.itemsize
+
+    def working_bytes_for(self, layout: CacheLayout) -> int:
+        """Attention keeps a partial result for each split, which in a latent space is large."""
+        partials = GRAPH_ROWS[-1] * MOST_SPLITS * layout.heads * layout.group * layout.value_width * 4
+        return 0 if self.is_interpreted else partials * (3 if self.deterministic else 1)
 
     def free_memory(self) -> int:
         if self.device.type != "cuda":
@@ -91,9 +109,12 @@ class TritonBackend(Backend):
         torch.cuda.empty_cache()
         return torch.cuda.mem_get_info(self.device)[0]
 
-    def matrix(self, weight: Tensor) -> Matrix:
+    def stack(self, count: int, weight_at: Callable[[int], Weight]) -> Matrix:
         with _while_loading():
-            return Matrix.of(weight.to(self.device), self.precision.bits, self.dtype)
+            parts = (
+                Matrix.of(weight_at(i), self.precision.bits, self.dtype, self.device) for i in range(count)
+            )
+            return Matrix.stack(count, parts)
 
     def constant(self, values: Tensor) -> Tensor:
         with _while_loading():
@@ -122,8 +143,10 @@ class TritonBackend(Backend):
             programs = PROGRAMS_PER_MULTIPROCESSOR * multiprocessors
         # 64 keys fit in the registers only where operands stay in shared memory, and nothing is gathered.
         is_roomy = not self.deterministic and (self.is_interpreted or _architecture() in SHARED_OPERANDS)
-        keys = 64 if is_roomy else 32
-        return Tiling(layout.group, TILE_QUERIES, keys, programs // layout.heads, self.deterministic)
+        queries, keys = (
+            (LATENT_TILE_QUERIES, 32) if layout.is_latent else (TILE_QUERIES, 64 if is_roomy else 32)
+        )
+        return Tiling(layout.group, queries, keys, programs // layout.heads, self.deterministic)
 
 
 def _architecture() -> int:

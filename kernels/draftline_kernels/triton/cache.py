@@ -14,7 +14,10 @@ COLUMNS = 1024
 
 
 class TritonCache:
-    """A slot holds every head's key, then every head's value, as a fused projection gives them."""
+    """A slot holds every head's key, then every head's value, as a fused projection gives them.
+
+    A latent cache has one head, and its value takes no turn.
+    """
 
     def __init__(
         self, layout: CacheLayout, blocks: int, block_size: int, dtype: torch.dtype, device: torch.device
@@ -53,7 +56,8 @@ class TritonCache:
             queries,
             self.slots[layer],
             QUERIES_END=queries.shape[1],
-            KEYS_END=width - self.layout.heads * self.layout.value_width,
+            KEYS_END=queries.shape[1] + self.layout.heads * self.layout.key_width,
+            VALUES_START=width - self.layout.heads * self.layout.value_width,
             WIDTH=width,
             KEY_WIDTH=self.layout.key_width,
             PAIRS=rotary.shape[-1],
@@ -94,6 +98,7 @@ def _rotate_and_store(
     cache_ptr: tl.tensor,
     QUERIES_END: tl.constexpr,
     KEYS_END: tl.constexpr,
+    VALUES_START: tl.constexpr,
     WIDTH: tl.constexpr,
     KEY_WIDTH: tl.constexpr,
     PAIRS: tl.constexpr,
@@ -117,6 +122,6 @@ def _rotate_and_store(
     is_cached = (columns >= QUERIES_END) & (columns < WIDTH)
     # Attention gives a value that a row may not see a weight of 0, which hides it only if it is finite.
     finite = tl.where(own == own, tl.clamp(own, -LARGEST, LARGEST), 0.0)
-    cached = tl.where(columns < KEYS_END, rotated, finite)
+    cached = tl.where(columns < VALUES_START, rotated, finite)
     if slot >= 0:
         tl.store(cache_ptr + slot * (WIDTH - QUERIES_END) + columns - QUERIES_END, cached, is_cached)

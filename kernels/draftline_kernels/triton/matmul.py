@@ -28,25 +28,60 @@ class Tile(NamedTuple):
 # Few rows wait for memory, so they want many programs. Many rows want each load to be used more.
 NARROW = Tile(rows=64, outputs=32, warps=4, stages=8)
 WIDE = Tile(rows=128, outputs=128, warps=8, stages=3)
-WIDE_4_BITS = WIDE._replace(outputs=64)  # Unpacking takes registers.
+WIDE_UNPACKING = WIDE._replace(outputs=64)  # Unpacking takes registers.
 MOST_NARROW_ROWS = 128
 
 
-def matmul(x: Tensor, weight: Matrix, bias: Tensor | None, dtype: torch.dtype) -> Tensor:
-    rows, outputs = len(x), len(weight.values)
-    tile = NARROW if rows <= MOST_NARROW_ROWS else WIDE_4_BITS if weight.bits == 4 else WIDE
-    y = x.new_empty(rows, outputs, dtype=dtype)
-    _matmul[triton.cdiv(rows, tile.rows), triton.cdiv(outputs, tile.outputs)](
+class Assignment(NamedTuple):
+    """Which weight of a stack makes each row of a product. Its sizes are fixed, as a graph needs."""
+
+    order: Tensor  # The rows, sorted by their weight.
+    tiles: Tensor  # For each: its weight, and its first and end places in `order`. The last are empty.
+
+    @classmethod
+    def of(cls, choices: Tensor, count: int) -> "Assignment":
+        ordered, order = choices.flatten().sort(stable=True)
+        bounds = torch.searchsorted(ordered, torch.arange(count + 1, device=order.device))
+        tile_counts = (bounds.diff() + NARROW.rows - 1) // NARROW.rows
+        tile_ends = tile_counts.cumsum(0)
+        tiles = torch.arange(min(count, len(order)) + len(order) // NARROW.rows, device=order.device)
+        weights = torch.searchsorted(tile_ends, tiles, right=True).clamp(max=count - 1)
+        firsts = bounds[weights] + (tiles - (tile_ends - tile_counts)[weights]) * NARROW.rows
+        return cls(order, torch.stack([weights, firsts, bounds[weights + 1]], dim=1))
+
+
+def matmul(
+    x: Tensor,
+    weight: Matrix,
+    bias: Tensor | None,
+    dtype: torch.dtype,
+    assignment: Assignment | None = None,
+    uses: int = 1,
+) -> Tensor:
+    """With an assignment, each row of `x` makes `uses` rows of the result."""
+    rows = len(x) * uses
+    if assignment:
+        tile, row_tiles = NARROW, len(assignment.tiles)
+    else:
+        wide = WIDE_UNPACKING if weight.bits == 4 or weight.fp8_group else WIDE
+        tile = NARROW if rows <= MOST_NARROW_ROWS else wide
+        row_tiles = triton.cdiv(rows, tile.rows)
+    y = x.new_empty(rows, weight.outputs, dtype=dtype)
+    _matmul[row_tiles, triton.cdiv(weight.outputs, tile.outputs)](
         x,
         weight.values,
         weight.scales,
         bias,
+        *assignment or (None, None),
         y,
         rows,
-        OUTPUTS=outputs,
+        OUTPUTS=weight.outputs,
         INPUTS=weight.inputs,
         STRIDE=weight.values.shape[1],
+        COUNT=weight.count,
+        USES=uses,
         BITS=weight.bits,
+        FP8_GROUP=weight.fp8_group,
         TILE_ROWS=tile.rows,
         TILE_OUTPUTS=tile.outputs,
         num_warps=tile.warps,
@@ -61,19 +96,35 @@ def _matmul(
     weight_ptr: tl.tensor,
     scales_ptr: tl.tensor,
     bias_ptr: tl.tensor,
+    order_ptr: tl.tensor,
+    tiles_ptr: tl.tensor,
     y_ptr: tl.tensor,
     row_count: tl.tensor,
     OUTPUTS: tl.constexpr,
     INPUTS: tl.constexpr,
     STRIDE: tl.constexpr,
+    COUNT: tl.constexpr,
+    USES: tl.constexpr,
     BITS: tl.constexpr,
+    FP8_GROUP: tl.constexpr,
     TILE_ROWS: tl.constexpr,
     TILE_OUTPUTS: tl.constexpr,
 ) -> None:
-    rows = (tl.program_id(0).to(tl.int64) * TILE_ROWS + tl.arange(0, TILE_ROWS))[:, None]
     outputs = (tl.program_id(1).to(tl.int64) * TILE_OUTPUTS + tl.arange(0, TILE_OUTPUTS))[None, :]
+    if order_ptr is None:
+        rows = (tl.program_id(0).to(tl.int64) * TILE_ROWS + tl.arange(0, TILE_ROWS))[:, None]
+        stacked = outputs
+    else:
+        tile_ptr = tiles_ptr + 3 * tl.program_id(0)
+        first, end = tl.load(tile_ptr + 1), tl.load(tile_ptr + 2)
+        if first >= end:
+            return
+        places = first + tl.arange(0, TILE_ROWS)
+        rows = tl.load(order_ptr + places, places < end, row_count)[:, None]
+        stacked = tl.load(tile_ptr) * OUTPUTS + outputs
+
     sums = tl.zeros([TILE_ROWS, TILE_OUTPUTS], tl.float32)
-    x_ptr, weight_ptr = x_ptr + rows * INPUTS, weight_ptr + outputs * STRIDE
+    x_ptr, weight_ptr = x_ptr + rows // USES * INPUTS, weight_ptr + stacked * STRIDE
     for start in range(0, INPUTS, TILE_INPUTS):
         if BITS == 16:
             inputs = start + tl.arange(0, TILE_INPUTS)
@@ -90,11 +141,20 @@ def _matmul(
                 levels = tl.load(weight_ptr + columns[:, None], outputs < OUTPUTS, 0)
                 if BITS == 4:
                     levels = (levels >> 4 * half) & 15
-                scales = tl.load(
-                    scales_ptr + (start // GROUP + half) * OUTPUTS + outputs, outputs < OUTPUTS, 0.0
-                )
-                weight = (levels.to(tl.float32) - (1 << BITS - 1)) * scales.to(tl.float32)
+                group = (start + half * GROUP) // (FP8_GROUP if FP8_GROUP else GROUP)
+                scales = tl.load(scales_ptr + group * COUNT * OUTPUTS + stacked, outputs < OUTPUTS, 0.0)
+                if FP8_GROUP:
+                    weight = _from_e4m3(levels) * scales
+                else:
+                    weight = (levels.to(tl.float32) - (1 << BITS - 1)) * scales.to(tl.float32)
                 sums = tl.dot(x, weight.to(x.dtype), sums)
     if bias_ptr is not None:
         sums += tl.load(bias_ptr + outputs, outputs < OUTPUTS, 0.0)
     tl.store(y_ptr + rows * OUTPUTS + outputs, sums, (rows < row_count) & (outputs < OUTPUTS))
+
+
+@triton.jit
+def _from_e4m3(codes: tl.tensor) -> tl.tensor:
+    """By its bits, since sm_80 has no such type. Placed in an fp16, a code is 256 times too small."""
+    wide = codes.to(tl.uint16)
+    return ((wide & 127) << 7 | (wide & 128) << 8).to(tl.float16, bitcast=True).to(tl.float32) * 256

@@ -1,14 +1,16 @@
 """A forward pass on the device. The residual and the logits are fp32, and the rest has the cache's type."""
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from draftline_kernels.backend import Ops
-from draftline_kernels.triton import attention, rowwise
+from draftline_kernels.ops import Ops, Routing
+from draftline_kernels.triton import attention, experts, rowwise
 from draftline_kernels.triton.cache import TritonCache
 from draftline_kernels.triton.inputs import Inputs
-from draftline_kernels.triton.matmul import matmul
+from draftline_kernels.triton.matmul import Assignment, matmul
 from draftline_kernels.triton.matrix import Matrix
 
 
@@ -17,9 +19,16 @@ class TritonOps(Ops[Tensor]):
         self._inputs = inputs
         self._cache = cache
         self._dtype = cache.slots.dtype
+        self._by_head: dict[tuple[int, int], Assignment] = {}  # The same in every layer.
 
     def embed(self, table: Matrix) -> Tensor:
         return table.rows(self._inputs.token_ids)
+
+    def embed_positions(self, table: Matrix) -> Tensor:
+        return table.rows(self._inputs.positions)
+
+    def blank(self, width: int) -> Tensor:
+        return self._cache.slots.new_empty(self._inputs.room.rows, width)
 
     def linear(self, x: Tensor, weight: Matrix, bias: Tensor | None = None) -> Tensor:
         if self._inputs.tiling.deterministic or weight.bits < 16:
@@ -31,11 +40,35 @@ class TritonOps(Ops[Tensor]):
     def logits(self, x: Tensor, weight: Matrix) -> Tensor:
         return matmul(x.to(self._dtype), weight, None, torch.float32)
 
+    def linear_by_head(self, x: Tensor, stack: Matrix) -> Tensor:
+        rows, heads = size = len(x), stack.count
+        if size not in self._by_head:
+            self._by_head[size] = Assignment.of(torch.arange(heads, device=x.device).repeat(rows), heads)
+        x = x.to(self._dtype).view(rows * heads, stack.inputs)
+        return matmul(x, stack, None, self._dtype, self._by_head[size]).view(rows, heads * stack.outputs)
+
+    def mix_experts(
+        self, x: Tensor, scores: Tensor, bias: Tensor, routing: Routing, gate_up: Matrix, down: Matrix
+    ) -> Tensor:
+        return experts.mix_experts(x.to(self._dtype), scores, bias, routing, gate_up, down)
+
     def rms_norm(self, x: Tensor, weight: Tensor, epsilon: float) -> Tensor:
-        return rowwise.rms_norm(x, None, weight, epsilon, self._dtype)
+        return rowwise.norm(x, None, weight, None, epsilon, self._dtype)
 
     def add_rms_norm(self, x: Tensor, residual: Tensor, weight: Tensor, epsilon: float) -> Tensor:
-        return rowwise.rms_norm(residual, x, weight, epsilon, self._dtype)
+        return rowwise.norm(residual, x, weight, None, epsilon, self._dtype)
+
+    def rms_norm_heads(self, x: Tensor, weight: Tensor, head_width: int, epsilon: float) -> Tensor:
+        rowwise.rms_norm_heads(x, weight, head_width, epsilon)
+        return x
+
+    def add_layer_norm(
+        self, x: Tensor, residual: Tensor, weight: Tensor, bias: Tensor, epsilon: float
+    ) -> Tensor:
+        return rowwise.norm(residual, x, weight, bias, epsilon, self._dtype)
+
+    def gelu(self, x: Tensor) -> Tensor:
+        return functional.gelu(x, approximate="tanh")
 
     def gated_silu(self, x: Tensor) -> Tensor:
         return rowwise.gated_silu(x)
@@ -48,3 +81,12 @@ class TritonOps(Ops[Tensor]):
 
     def outputs(self, x: Tensor) -> Tensor:
         return x.index_select(0, self._inputs.output_rows)
+
+    def columns(self, x: Tensor, start: int, stop: int) -> Tensor:
+        return x[:, start:stop].clone(memory_format=torch.contiguous_format)
+
+    def join(self, first: Tensor, second: Tensor, heads: int = 1) -> Tensor:
+        return torch.cat([x.unflatten(1, (heads, -1)) for x in (first, second)], dim=2).flatten(1)
+
+    def apply(self, x: Tensor, function: Callable[[Tensor], object]) -> None:
+        function(x)

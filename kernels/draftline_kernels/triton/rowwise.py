@@ -9,15 +9,24 @@ import triton
 COLUMNS = 1024
 
 
-def rms_norm(x: Tensor, addend: Tensor | None, weight: Tensor, epsilon: float, dtype: torch.dtype) -> Tensor:
-    """The norm of `x`, after any addend has been added to it in place."""
+def norm(
+    x: Tensor, addend: Tensor | None, weight: Tensor, bias: Tensor | None, epsilon: float, dtype: torch.dtype
+) -> Tensor:
+    """The norm of `x`, after any addend has been added to it in place. With a bias, a layer norm."""
     rows, width = x.shape
     room = triton.next_power_of_2(width)
     y = torch.empty_like(x, dtype=dtype)
-    _rms_norm[(rows,)](
-        x, addend, weight, y, epsilon, WIDTH=width, ROOM=room, num_warps=8 if room > 2048 else 4
+    _norm[(rows,)](
+        x, addend, weight, bias, y, epsilon, WIDTH=width, ROOM=room, num_warps=8 if room > 2048 else 4
     )
     return y
+
+
+def rms_norm_heads(x: Tensor, weight: Tensor, head_width: int, epsilon: float) -> None:
+    room = triton.next_power_of_2(head_width)
+    _norm_heads[len(x), len(weight) // head_width](
+        x, weight, epsilon, STRIDE=x.shape[1], WIDTH=head_width, ROOM=room, num_warps=1
+    )
 
 
 def gated_silu(x: Tensor) -> Tensor:
@@ -28,10 +37,11 @@ def gated_silu(x: Tensor) -> Tensor:
 
 
 @triton.jit
-def _rms_norm(
+def _norm(
     x_ptr: tl.tensor,
     addend_ptr: tl.tensor,
     weight_ptr: tl.tensor,
+    bias_ptr: tl.tensor,
     y_ptr: tl.tensor,
     epsilon: tl.tensor,
     WIDTH: tl.constexpr,
@@ -43,8 +53,28 @@ def _rms_norm(
     if addend_ptr is not None:
         x += tl.load(addend_ptr + places, is_real, 0.0).to(tl.float32)
         tl.store(x_ptr + places, x, is_real)
-    scale = tl.rsqrt(tl.sum(x * x) / WIDTH + epsilon)
-    tl.store(y_ptr + places, x * scale * tl.load(weight_ptr + columns, is_real, 0.0), is_real)
+    if bias_ptr is not None:
+        x = tl.where(is_real, x - tl.sum(x) / WIDTH, 0.0)
+    y = x * tl.rsqrt(tl.sum(x * x) / WIDTH + epsilon) * tl.load(weight_ptr + columns, is_real, 0.0)
+    if bias_ptr is not None:
+        y += tl.load(bias_ptr + columns, is_real, 0.0)
+    tl.store(y_ptr + places, y, is_real)
+
+
+@triton.jit
+def _norm_heads(
+    x_ptr: tl.tensor,
+    weight_ptr: tl.tensor,
+    epsilon: tl.tensor,
+    STRIDE: tl.constexpr,
+    WIDTH: tl.constexpr,
+    ROOM: tl.constexpr,
+) -> None:
+    columns, is_real = tl.program_id(1) * WIDTH + tl.arange(0, ROOM), tl.arange(0, ROOM) < WIDTH
+    head_ptr = x_ptr + tl.program_id(0).to(tl.int64) * STRIDE + columns
+    x = tl.load(head_ptr, is_real, 0.0).to(tl.float32)
+    y = x * tl.rsqrt(tl.sum(x * x) / WIDTH + epsilon) * tl.load(weight_ptr + columns, is_real, 0.0)
+    tl.store(head_ptr, y, is_real)
 
 
 @triton.jit

@@ -8,7 +8,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from draftline_kernels.backend import Ops
+from draftline_kernels.ops import Ops
 from draftline_kernels.step import Step
 from draftline_kernels.triton.cache import TritonCache
 from draftline_kernels.triton.inputs import Inputs, Room, Tiling
@@ -33,8 +33,9 @@ class Runner:
         self._cache = cache
         self._device = cache.slots.device
         self._graph_rows = sorted(graph_rows)
-        # Another tile would sum a row's weights in another order.
-        self._eager_tiling = tiling if tiling.deterministic else replace(tiling, queries=PROMPT_TILE_QUERIES)
+        # Another tile would sum a row's weights in another order, and a larger latent tile would not fit.
+        keeps_tile = tiling.deterministic or cache.layout.is_latent
+        self._eager_tiling = tiling if keeps_tile else replace(tiling, queries=PROMPT_TILE_QUERIES)
 
         # Steps of padding, one for each tile of the matrix product. The interpreter compiles nothing.
         for rows in (1,) if self._device.type == "cpu" else (1, MOST_NARROW_ROWS + 1):
@@ -75,7 +76,7 @@ class Runner:
         if pool is None:
             return run
         graph = torch.cuda.CUDAGraph()
-        with torch.cuda.graph(graph, pool):
+        with torch.cuda.graph(graph, pool, capture_error_mode="thread_local"):  # NCCL has threads.
             run()
         return graph.replay
 

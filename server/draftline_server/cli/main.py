@@ -15,14 +15,14 @@ def main(argv: Sequence[str] | None = None) -> int:
     os.environ.setdefault("GRPC_VERBOSITY", "NONE")
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
-    from draftline_server.cli import bench, generate, serve
+    from draftline_server.cli import bench, generate, plan, serve
 
     parser = Parser(
         prog="draftline", description="Serve a language model over gRPC, with speculative decoding."
     )
     parser.add_argument("--version", action="version", version=f"draftline {version('draftline')}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for name, module in {"serve": serve, "generate": generate, "bench": bench}.items():
+    for name, module in {"serve": serve, "plan": plan, "generate": generate, "bench": bench}.items():
         command = commands.add_parser(
             name,
             help=module.__doc__,

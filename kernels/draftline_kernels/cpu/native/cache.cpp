@@ -7,20 +7,24 @@
 
 namespace draftline {
 
-Cache::Cache(Index layers, Index heads, Index key_width, Index value_width, Index blocks, Index block_size)
+Cache::Cache(Index layers, Index heads, Index key_width, Index value_width, bool is_latent, Index blocks,
+             Index block_size)
     : layers_(layers),
       blocks_(blocks),
       block_size_(block_size),
-      shape_{nullptr, heads, key_width, value_width},
+      shape_{nullptr, heads, key_width, value_width, is_latent},
       layer_size_(ceil_div(blocks * block_size, CacheLayer::kSpan) * heads * shape_.span_size()),
       storage_(layers * layer_size_) {
   require(std::min({layers, heads, key_width, value_width, blocks, block_size}) > 0,
           "a cache's sizes must be positive");
+  require(!is_latent || value_width <= key_width, "a latent value must lie within its key");
 }
 
 CacheLayer Cache::layer(Index index) const {
   require(within(index, layers_), "the cache has no such layer");
-  return {storage_.data() + index * layer_size_, shape_.heads, shape_.key_width, shape_.value_width};
+  CacheLayer result = shape_;
+  result.data = storage_.data() + index * layer_size_;
+  return result;
 }
 
 void Cache::copy_slots(const std::vector<Index>& sources, const std::vector<Index>& destinations) const {
@@ -29,15 +33,16 @@ void Cache::copy_slots(const std::vector<Index>& sources, const std::vector<Inde
     for (const Index slot : *slots)
       require(within(slot, blocks_ * block_size_), "a slot lies outside the cache");
   }
-  const Index key_room = shape_.key_room(), value_room = shape_.value_room();
+  const Index key_room = shape_.key_room(), value_room = shape_.is_latent ? 0 : shape_.value_room();
+  const Index pair_step = shape_.pair_step();
   std::vector<Bf16> held(sources.size() * (key_room + value_room));
 
   // Calls `move(in the cache, in held, count)` for each piece of each slot.
   const auto visit = [&](Bf16* head, const std::vector<Index>& slots, auto move) {
     Bf16* place = held.data();
     for (const Index slot : slots) {
-      Bf16* key = head + shape_.key(slot, 0);
-      for (Index i = 0; i < key_room; i += 2) move(key + i * kLanes, place + i, 2);
+      Bf16* key = head + shape_.key(slot);
+      for (Index i = 0; i < key_room; i += 2) move(key + i / 2 * pair_step, place + i, 2);
       move(head + shape_.value(slot), place + key_room, value_room);
       place += key_room + value_room;
     }

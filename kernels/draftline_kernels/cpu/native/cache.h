@@ -9,7 +9,8 @@ namespace draftline {
 
 class Cache {
  public:
-  Cache(Index layers, Index heads, Index key_width, Index value_width, Index blocks, Index block_size);
+  Cache(Index layers, Index heads, Index key_width, Index value_width, bool is_latent, Index blocks,
+        Index block_size);
 
   Index layers() const { return layers_; }
   Index blocks() const { return blocks_; }

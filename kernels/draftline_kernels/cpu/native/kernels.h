@@ -32,6 +32,7 @@ struct Rows {
   Index count, width, stride;
 
   float* operator[](Index row) const { return data + row * stride; }
+  Rows columns(Index start, Index number) const { return {data + start, count, number, stride}; }
 
   // An odd number of cache lines, so that rows do not compete for the same cache sets.
   static constexpr Index stride_for(Index width) { return round_up(width, 2 * kLanes) + kLanes; }
@@ -46,7 +47,8 @@ struct Rows {
 //
 // At 16 bits a word is a `Bf16Pair`. Below that, weights are unsigned levels, and a weight is
 // `(level - middle) * scale`. At 8 bits a word has a byte for each of four inputs. At 4 bits it has
-// those four in its bytes' low halves, and the next four in their high halves.
+// those four in its bytes' low halves, and the next four in their high halves. FP8 weights are
+// laid out like 8-bit levels, and have scales of their own.
 struct Panels {
   static constexpr Index kPlanes = 4;
   static constexpr Index kSkew = 17 * kLanes;  // Keeps the planes out of each other's cache sets.
@@ -55,6 +57,8 @@ struct Panels {
   Word* data;
   Bf16* scales;  // [panel][group][output]
   Index outputs, inputs, bits;
+  float* fp8_scales = nullptr;  // [panel][group][output]
+  Index fp8_group = 0;          // 0 unless the weights are FP8.
 
   Index count() const { return ceil_div(outputs, kLanes); }
   Index groups() const { return ceil_div(inputs, kGroup); }
@@ -72,30 +76,38 @@ struct Panels {
   Bf16* scale(Index output, Index input) const {
     return scales + (output / kLanes * groups() + input / kGroup) * kLanes + output % kLanes;
   }
+  float* fp8_scale(Index output, Index input) const {
+    return fp8_scales + (output / kLanes * ceil_div(inputs, fp8_group) + input / fp8_group) * kLanes +
+           output % kLanes;
+  }
 };
 
 // One layer of the cache: [span][head][keys, values]. The keys of 16 slots form a panel, so that
 // scoring them is a matrix product. Values are [slot][width]. Spans keep one head's slots together
 // for the prefetcher, while a pool that is mostly unused stays mostly untouched.
+//
+// A latent cache has only keys, as [slot][width], and a value is the end of its key.
 struct CacheLayer {
   static constexpr Index kSpan = 256;
 
   Bf16* data;
   Index heads, key_width, value_width;
+  bool is_latent;
 
+  Index slot_width() const { return heads * (key_width + (is_latent ? 0 : value_width)); }
   Index key_room() const { return round_up(key_width, kLanes); }
   Index value_room() const { return round_up(value_width, kLanes); }
-  Index span_size() const { return kSpan * (key_room() + value_room()); }
+  Index span_size() const { return kSpan * (key_room() + (is_latent ? 0 : value_room())); }
   Bf16* head(Index head) const { return data + head * span_size(); }
 
   // Offsets from `head`.
   Index key_panel(Index slot) const {
     return slot / kSpan * heads * span_size() + slot % kSpan / kLanes * kLanes * key_room();
   }
-  Index key(Index slot, Index element) const {
-    return key_panel(slot) + (element / 2 * kLanes + slot % kLanes) * 2 + element % 2;
-  }
+  Index key(Index slot) const { return key_panel(slot) + slot % kLanes * (is_latent ? key_room() : 2); }
+  Index pair_step() const { return is_latent ? 2 : 2 * kLanes; }  // Between a key's pairs of elements.
   Index value(Index slot) const {
+    if (is_latent) return key(slot) + key_width - value_width;
     return slot / kSpan * heads * span_size() + kSpan * key_room() + slot % kSpan * value_room();
   }
 };
@@ -140,14 +152,19 @@ struct Rotary {
 
 // Floats of scratch space that one thread needs for attention.
 constexpr Index attention_scratch(Index longest, Index key_room, Index value_room) {
-  return kMaxTileRows * (2 * key_room + value_room + Rows::stride_for(longest) + kLanes);
+  return kMaxTileRows * (2 * key_room + value_room + Rows::stride_for(longest) + kLanes) +
+         kLanes / 2 * key_room;
 }
 
 struct Kernels {
   // Every thread of an OpenMP team calls these together, and they return when all are done.
   void (*linear)(Rows x, Panels weight, const float* bias, Rows y, float* shared_scratch);
   void (*integer_linear)(Rows x, Panels weight, const float* bias, Rows y, float* shared_scratch);
+  void (*fp8_linear)(Rows x, Panels weight, const float* bias, Rows y, float* shared_scratch);
   void (*rms_norm)(Rows x, const Rows* addend, const float* weight, float epsilon, Rows y);
+  void (*layer_norm)(Rows x, Rows addend, const float* weight, const float* bias, float epsilon, Rows y);
+  void (*rms_norm_heads)(Rows x, const float* weight, Index head_width, float epsilon);
+  void (*gelu)(Rows x, Rows y);
   void (*gated_silu)(Rows x, Rows y);
   void (*rotate_and_store)(const StepPlan&, Rows qkv, Rotary, CacheLayer, Rows queries);
   void (*attend)(const StepPlan&, Rows queries, CacheLayer, float scale, Rows y, float* own_scratch);

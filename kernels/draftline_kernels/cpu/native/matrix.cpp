@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <bit>
 
+#include "require.h"
+
 namespace draftline {
 namespace {
 
@@ -20,25 +22,62 @@ void pack(const Bf16* weights, Panels destination, Index panel) {
   }
 }
 
+Index words_for(const Panels& layout) {
+  if (layout.fp8_group > 0)
+    return layout.size() + layout.count() * ceil_div(layout.inputs, layout.fp8_group) * kLanes;
+  return layout.size() +
+         (layout.bits == 16 ? 0 : round_up(layout.count() * layout.groups() * kLanes / 2, kLanes));
+}
+
 }  // namespace
 
-Matrix::Matrix(const Kernels& kernels, const Bf16* weights, Index outputs, Index inputs, Index bits,
-               int threads)
-    : panels_{nullptr, nullptr, outputs, inputs, bits},
-      storage_(panels_.size() + (bits == 16 ? 0 : panels_.count() * panels_.groups() * kLanes / 2)) {
-  panels_.data = storage_.data();
-  panels_.scales = reinterpret_cast<Bf16*>(storage_.data() + panels_.size());
+Matrix::Matrix(Index count, Index outputs, Index inputs, Index bits, Index fp8_group)
+    : count_(count),
+      layout_{nullptr, nullptr, outputs, inputs, bits, nullptr, fp8_group},
+      words_(words_for(layout_)),
+      storage_(count * words_) {
+  require(std::min({count, outputs, inputs}) > 0, "a matrix needs weights");
+  require(bits == 16 || bits == 8 || bits == 4, "a weight has 16, 8 or 4 bits");
+  require(fp8_group == 0 || (bits == 8 && fp8_group > 0 && fp8_group % Panels::kGroup == 0),
+          "FP8 weights have 8 bits, and a scale for a multiple of 32 inputs");
+}
+
+Panels Matrix::panels(Index index) const {
+  Panels result = layout_;
+  result.data = storage_.data() + index * words_;
+  result.scales = reinterpret_cast<Bf16*>(result.data + result.size());
+  result.fp8_scales = reinterpret_cast<float*>(result.scales);
+  return result;
+}
+
+void Matrix::set(Index index, const Kernels& kernels, const Bf16* weights, int threads) const {
+  require(within(index, count_) && layout_.fp8_group == 0 && threads > 0, "the matrix takes no such weight");
+  const Panels destination = panels(index);
 #pragma omp parallel for num_threads(threads) schedule(static)
-  for (Index panel = 0; panel < panels_.count(); ++panel)
-    (bits == 16 ? pack : kernels.quantize)(weights, panels_, panel);
+  for (Index panel = 0; panel < destination.count(); ++panel)
+    (destination.bits == 16 ? pack : kernels.quantize)(weights, destination, panel);
+}
+
+void Matrix::set_fp8(Index index, const std::uint8_t* codes, const float* scales, int threads) const {
+  require(within(index, count_) && layout_.fp8_group > 0 && threads > 0, "the matrix takes no such weight");
+  const Panels destination = panels(index);
+  const Index inputs = destination.inputs, groups = ceil_div(inputs, destination.fp8_group);
+#pragma omp parallel for num_threads(threads) schedule(static, kLanes)
+  for (Index output = 0; output < destination.outputs; ++output) {
+    for (Index input = 0; input < inputs; ++input)
+      *destination.word(output, input) |= Word{codes[output * inputs + input]} << destination.shift(input);
+    for (Index group = 0; group < groups; ++group)
+      *destination.fp8_scale(output, group * destination.fp8_group) = scales[output * groups + group];
+  }
 }
 
 void Matrix::read_row(Index output, float* row) const {
-  for (Index input = 0; input < panels_.inputs; ++input) {
-    const Word held = *panels_.word(output, input) >> panels_.shift(input) & ((1U << panels_.bits) - 1);
-    row[input] = panels_.bits == 16
+  const Panels table = panels();
+  for (Index input = 0; input < table.inputs; ++input) {
+    const Word held = *table.word(output, input) >> table.shift(input) & ((1U << table.bits) - 1);
+    row[input] = table.bits == 16
                      ? from_bf16(held)
-                     : static_cast<float>(held - panels_.middle()) * from_bf16(*panels_.scale(output, input));
+                     : static_cast<float>(held - table.middle()) * from_bf16(*table.scale(output, input));
   }
 }
 

@@ -1,4 +1,5 @@
-// A weight, packed into panels. It serves as an embedding table too, so tied weights are held once.
+// A stack of weights, often of one, packed into panels. It serves as an embedding table too, so tied
+// weights are held once.
 #pragma once
 
 #include "pages.h"
@@ -7,13 +8,20 @@ namespace draftline {
 
 class Matrix {
  public:
-  Matrix(const Kernels& kernels, const Bf16* weights, Index outputs, Index inputs, Index bits, int threads);
+  Matrix(Index count, Index outputs, Index inputs, Index bits, Index fp8_group);
 
-  const Panels& panels() const { return panels_; }
+  // Each weight is set once.
+  void set(Index index, const Kernels& kernels, const Bf16* weights, int threads) const;
+  void set_fp8(Index index, const std::uint8_t* codes, const float* scales, int threads) const;
+
+  Index count() const { return count_; }
+  Panels panels(Index index = 0) const;
   void read_row(Index output, float* row) const;
 
  private:
-  Panels panels_;
+  Index count_;
+  Panels layout_;
+  Index words_;  // Of one weight, with its scales.
   Pages<Word> storage_;
 };
 

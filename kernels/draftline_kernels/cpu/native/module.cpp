@@ -22,6 +22,7 @@ using Array = nb::ndarray<const Element, nb::ndim<Dimensions>, nb::c_contig, nb:
 using Ints = Array<std::int32_t>;
 using Floats = Array<float>;
 using ViewTuple = std::tuple<Index, Index, bool>;
+using RoutingTuple = std::tuple<Index, Index, Index, bool, float, Index>;
 using DrawTuple = std::tuple<std::int64_t, std::uint32_t, double, Index, double, double,
                              std::optional<std::tuple<Ints, Floats, Floats>>>;
 
@@ -41,6 +42,19 @@ struct BoundProgram : Program {
   std::vector<nb::ndarray<nb::ro>> kept;
 };
 
+auto array_of(const Program& program, View x) {
+  const auto [rows, storage] = program.result(x);
+  const nb::capsule owner(new Program::Storage(storage),
+                          [](void* held) noexcept { delete static_cast<Program::Storage*>(held); });
+  return nb::ndarray<nb::numpy, float>(rows.data, {std::size_t(rows.count), std::size_t(rows.width)}, owner,
+                                       {rows.stride, 1});
+}
+
+void require_size(const auto& array, Index rows, Index columns) {
+  require(Index(array.shape(0)) == rows && Index(array.shape(1)) == columns,
+          "the array does not fit the matrix");
+}
+
 auto run(BoundProgram& program, const Ints& token_ids, const Ints& positions, const Ints& slots,
          const Ints& visible, const Array<std::uint64_t>& masks, const Ints& row_starts, const Ints& lengths,
          const Array<std::int32_t, 2>& block_tables, const Ints& output_rows, ViewTuple result, int threads) {
@@ -51,11 +65,7 @@ auto run(BoundProgram& program, const Ints& token_ids, const Ints& positions, co
                  span(lengths), span(block_tables), span(output_rows)},
                 threads);
   }
-  const auto [rows, storage] = program.result(view(result));
-  const nb::capsule owner(new Program::Storage(storage),
-                          [](void* held) noexcept { delete static_cast<Program::Storage*>(held); });
-  return nb::ndarray<nb::numpy, float>(rows.data, {std::size_t(rows.count), std::size_t(rows.width)}, owner,
-                                       {rows.stride, 1});
+  return array_of(program, view(result));
 }
 
 auto sample_rows(const nb::ndarray<float, nb::ndim<2>, nb::device::cpu>& logits,
@@ -77,20 +87,31 @@ auto sample_rows(const nb::ndarray<float, nb::ndim<2>, nb::device::cpu>& logits,
 
 void bind_storage(nb::module_& module) {
   nb::class_<Matrix>(module, "Matrix")
-      .def("__init__",
-           [](Matrix* self, const Array<Bf16, 2>& weights, Index bits, const std::string& isa, int threads) {
-             require(weights.size() > 0 && threads > 0, "a matrix needs weights and a thread");
-             require(bits == 16 || bits == 8 || bits == 4, "a weight has 16, 8 or 4 bits");
+      .def(nb::init<Index, Index, Index, Index, Index>())
+      .def("set",
+           [](const Matrix& self, Index index, const Array<Bf16, 2>& weights, const std::string& isa,
+              int threads) {
+             require_size(weights, self.panels().outputs, self.panels().inputs);
              const nb::gil_scoped_release released;
-             new (self) Matrix(kernels_for(isa), weights.data(), Index(weights.shape(0)),
-                               Index(weights.shape(1)), bits, threads);
+             self.set(index, kernels_for(isa), weights.data(), threads);
            })
+      .def("set_fp8",
+           [](const Matrix& self, Index index, const Array<std::uint8_t, 2>& codes,
+              const Array<float, 2>& scales, int threads) {
+             const Panels layout = self.panels();
+             require_size(codes, layout.outputs, layout.inputs);
+             require_size(scales, layout.outputs,
+                          ceil_div(layout.inputs, std::max<Index>(1, layout.fp8_group)));
+             const nb::gil_scoped_release released;
+             self.set_fp8(index, codes.data(), scales.data(), threads);
+           })
+      .def_prop_ro("count", &Matrix::count)
       .def_prop_ro("outputs", [](const Matrix& self) { return self.panels().outputs; })
       .def_prop_ro("inputs", [](const Matrix& self) { return self.panels().inputs; });
 
   nb::class_<Cache>(module, "Cache")
-      .def(nb::init<Index, Index, Index, Index, Index, Index>())
-      .def_prop_ro("heads", [](const Cache& self) { return self.shape().heads; })
+      .def(nb::init<Index, Index, Index, Index, bool, Index, Index>())
+      .def_prop_ro("slot_width", [](const Cache& self) { return self.shape().slot_width(); })
       .def_prop_ro("key_width", [](const Cache& self) { return self.shape().key_width; })
       .def_prop_ro("value_width", [](const Cache& self) { return self.shape().value_width; })
       .def("copy_slots", &Cache::copy_slots, nb::call_guard<nb::gil_scoped_release>());
@@ -106,7 +127,10 @@ void bind_program(nb::module_& module) {
           },
           nb::keep_alive<1, 3>())
       .def(
-          "embed", [](Self& self, const Matrix& table, ViewTuple y) { self.embed(table, view(y)); },
+          "embed",
+          [](Self& self, const Matrix& table, bool by_position, ViewTuple y) {
+            self.embed(table, by_position, view(y));
+          },
           nb::keep_alive<1, 2>())
       .def(
           "linear",
@@ -122,6 +146,28 @@ void bind_program(nb::module_& module) {
                           epsilon, view(y));
           },
           nb::arg(), nb::arg().none(), nb::arg(), nb::arg(), nb::arg())
+      .def("rms_norm_heads",
+           [](Self& self, ViewTuple x, const Floats& weight, Index head_width, float epsilon) {
+             self.rms_norm_heads(view(x), self.keep(weight), head_width, epsilon);
+           })
+      .def("layer_norm",
+           [](Self& self, ViewTuple x, ViewTuple addend, const Floats& weight, const Floats& bias,
+              float epsilon, ViewTuple y) {
+             self.layer_norm(view(x), view(addend), self.keep(weight), self.keep(bias), epsilon, view(y));
+           })
+      .def("route",
+           [](Self& self, ViewTuple scores, const Floats& bias, RoutingTuple routing, ViewTuple weights) {
+             self.route(view(scores), self.keep(bias), std::make_from_tuple<Routing>(routing), view(weights));
+           })
+      .def(
+          "mix_experts",
+          [](Self& self, ViewTuple x, ViewTuple weights, const Matrix& gate_up, const Matrix& down,
+             std::pair<ViewTuple, ViewTuple> spares, ViewTuple y) {
+            self.mix_experts(view(x), view(weights), gate_up, down, {view(spares.first), view(spares.second)},
+                             view(y));
+          },
+          nb::keep_alive<1, 4>(), nb::keep_alive<1, 5>())
+      .def("gelu", [](Self& self, ViewTuple x, ViewTuple y) { self.gelu(view(x), view(y)); })
       .def("gated_silu", [](Self& self, ViewTuple x, ViewTuple y) { self.gated_silu(view(x), view(y)); })
       .def("rotate_and_store",
            [](Self& self, ViewTuple qkv, Index layer, const Array<float, 3>& table, ViewTuple y) {
@@ -132,6 +178,17 @@ void bind_program(nb::module_& module) {
       .def("attend", [](Self& self, ViewTuple queries, Index layer, float scale,
                         ViewTuple y) { self.attend(view(queries), layer, scale, view(y)); })
       .def("outputs", [](Self& self, ViewTuple x, ViewTuple y) { self.outputs(view(x), view(y)); })
+      .def("columns",
+           [](Self& self, ViewTuple x, Index start, ViewTuple y) { self.columns(view(x), start, view(y)); })
+      .def("join", [](Self& self, ViewTuple first, ViewTuple second, Index heads,
+                      ViewTuple y) { self.join(view(first), view(second), heads, view(y)); })
+      .def("pause",
+           [](Self& self, ViewTuple x, const nb::callable& visit) {
+             self.pause(view(x), [&self, x, visit] {
+               const nb::gil_scoped_acquire acquired;
+               visit(array_of(self, view(x)));
+             });
+           })
       .def("run", run);
 }
 

@@ -9,35 +9,41 @@
 namespace draftline {
 namespace {
 
+constexpr Index kMostBuffers = 1024;
+
 // Untouched pages are free, so growing in big strides costs nothing.
 void reserve(Program::Storage& storage, Index floats) {
   if (!storage || storage->size() < floats) storage = std::make_shared<Pages<float>>(2 * floats);
 }
 
-void require_same_rows(View x, View y) {
-  require(x.outputs_only == y.outputs_only, "an operation mixes all rows with output rows");
-}
-
 }  // namespace
 
-void Program::embed(const Matrix& table, View y) {
+void Program::embed(const Matrix& table, bool by_position, View y) {
   require(y.width == table.panels().inputs && !y.outputs_only, "embed: the result does not fit the table");
-  vocabulary_ = std::min(vocabulary_, table.panels().outputs);
-  record({y}, [this, &table, y] {
+  require(table.panels().fp8_group == 0, "embed: a table cannot be FP8");
+  Index& limit = by_position ? positions_ : vocabulary_;
+  limit = std::min(limit, table.panels().outputs);
+  record({y}, [this, &table, by_position, y] {
+    const std::int32_t* indices = by_position ? plan_.positions : plan_.token_ids;
 #pragma omp for schedule(static)
-    for (Index row = 0; row < row_count_; ++row) table.read_row(plan_.token_ids[row], rows(y)[row]);
+    for (Index row = 0; row < row_count_; ++row) table.read_row(indices[row], rows(y)[row]);
   });
 }
 
 void Program::linear(View x, const Matrix& weight, std::optional<Floats> bias, View y) {
-  const Panels panels = weight.panels();
+  const Index inputs = weight.panels().inputs, outputs = weight.panels().outputs;
   require_same_rows(x, y);
-  require(x.width == panels.inputs && y.width == panels.outputs, "linear: the widths do not fit the weight");
+  require(x.width == weight.count() * inputs && y.width == weight.count() * outputs,
+          "linear: the widths do not fit the weight");
   require(!bias || std::ssize(*bias) == y.width, "linear: the bias does not fit the weight");
-  widest_input_ = std::max(widest_input_, round_up(x.width, Panels::kGroup));
-  const auto multiply = panels.bits == 16 ? kernels_.linear : kernels_.integer_linear;
-  record({x, y},
-         [=, this] { multiply(rows(x), panels, bias ? bias->data() : nullptr, rows(y), scratch_->data()); });
+  make_scratch_for(weight);
+  record({x, y}, [=, this, &weight] {
+    // In order, since a head's last vector may run over into the next head.
+    for (Index head = 0; head < weight.count(); ++head) {
+      multiply(rows(x).columns(head * inputs, inputs), weight.panels(head),
+               bias ? bias->data() + head * outputs : nullptr, rows(y).columns(head * outputs, outputs));
+    }
+  });
 }
 
 void Program::rms_norm(View x, std::optional<View> addend, Floats weight, float epsilon, View y) {
@@ -52,6 +58,31 @@ void Program::rms_norm(View x, std::optional<View> addend, Floats weight, float 
   });
 }
 
+void Program::rms_norm_heads(View x, Floats weight, Index head_width, float epsilon) {
+  const Index width = std::ssize(weight);
+  require(head_width > 0 && width % head_width == 0 && width <= x.width,
+          "rms_norm_heads: the heads do not fit");
+  record({x}, [=, this] {
+    kernels_.rms_norm_heads(rows(x).columns(0, width), weight.data(), head_width, epsilon);
+  });
+}
+
+void Program::layer_norm(View x, View addend, Floats weight, Floats bias, float epsilon, View y) {
+  require_same_rows(x, y);
+  require_same_rows(x, addend);
+  for (const Index width : {addend.width, y.width, Index{std::ssize(weight)}, Index{std::ssize(bias)}})
+    require(width == x.width, "layer_norm: the widths differ");
+  record({x, addend, y}, [=, this] {
+    kernels_.layer_norm(rows(x), rows(addend), weight.data(), bias.data(), epsilon, rows(y));
+  });
+}
+
+void Program::gelu(View x, View y) {
+  require_same_rows(x, y);
+  require(x.width == y.width, "gelu: the widths differ");
+  record({x, y}, [=, this] { kernels_.gelu(rows(x), rows(y)); });
+}
+
 void Program::gated_silu(View x, View y) {
   require_same_rows(x, y);
   require(x.width == 2 * y.width, "gated_silu: the input must be twice as wide as the result");
@@ -61,8 +92,7 @@ void Program::gated_silu(View x, View y) {
 void Program::rotate_and_store(View qkv, Index layer, Rotary rotary, Index positions, View queries) {
   const CacheLayer cache = cache_.layer(layer);
   require_same_rows(qkv, queries);
-  require(qkv.width ==
-              query_heads(queries) * cache.key_width + cache.heads * (cache.key_width + cache.value_width),
+  require(qkv.width == query_heads(queries) * cache.key_width + cache.slot_width(),
           "rotate_and_store: the input does not fit the cache");
   require(2 * rotary.pairs <= cache.key_width, "rotate_and_store: the rotary table is wider than a head");
   positions_ = std::min(positions_, positions);
@@ -90,6 +120,39 @@ void Program::outputs(View x, View y) {
   });
 }
 
+void Program::columns(View x, Index start, View y) {
+  require_same_rows(x, y);
+  require(start >= 0 && start + y.width <= x.width, "columns: the range lies outside the input");
+  record({x, y}, [=, this] {
+#pragma omp for schedule(static)
+    for (Index row = 0; row < rows(x).count; ++row) std::copy_n(rows(x)[row] + start, y.width, rows(y)[row]);
+  });
+}
+
+void Program::join(View first, View second, Index heads, View y) {
+  require_same_rows(first, y);
+  require_same_rows(second, y);
+  require(heads > 0 && first.width % heads == 0 && second.width % heads == 0 &&
+              y.width == first.width + second.width,
+          "join: the widths do not fit");
+  record({first, second, y}, [=, this] {
+#pragma omp for schedule(static)
+    for (Index row = 0; row < rows(y).count; ++row) {
+      float* place = rows(y)[row];
+      for (Index head = 0; head < heads; ++head) {
+        for (const View part : {first, second})
+          place = std::copy_n(rows(part)[row] + head * part.width / heads, part.width / heads, place);
+      }
+    }
+  });
+}
+
+void Program::pause(View x, std::function<void()> visit) {
+  record({x}, [] {});
+  stretches_.back().visit = std::move(visit);
+  stretches_.emplace_back();
+}
+
 void Program::run(const Step& step, int threads) {
   require(threads > 0, "threads must be positive");
   plan_ = planner_.plan(step);
@@ -100,8 +163,11 @@ void Program::run(const Step& step, int threads) {
   row_count_ = std::ssize(step.token_ids);
   output_count_ = std::ssize(step.output_rows);
   make_room(threads);
+  for (const Stretch& stretch : stretches_) {
 #pragma omp parallel num_threads(threads)
-  for (const auto& call : calls_) call();
+    for (const auto& call : stretch.calls) call();
+    if (stretch.visit) stretch.visit();
+  }
 }
 
 std::pair<Rows, Program::Storage> Program::result(View view) const {
@@ -113,16 +179,28 @@ std::pair<Rows, Program::Storage> Program::result(View view) const {
   return {rows(view), buffer.storage};
 }
 
+void Program::require_same_rows(View x, View y) {
+  require(x.outputs_only == y.outputs_only, "an operation mixes all rows with output rows");
+}
+
+void Program::make_scratch_for(const Matrix& weight) {
+  widest_input_ = std::max(widest_input_, round_up(weight.panels().inputs, Panels::kGroup));
+}
+
+void Program::multiply(Rows x, const Panels& weight, const float* bias, Rows y) const {
+  const auto narrow = weight.fp8_group > 0 ? kernels_.fp8_linear : kernels_.integer_linear;
+  (weight.bits == 16 ? kernels_.linear : narrow)(x, weight, bias, y, scratch_->data());
+}
+
 void Program::record(std::initializer_list<View> views, std::function<void()> call) {
   for (const View view : views) {
-    require(view.width > 0 && within(view.buffer, std::ssize(buffers_) + 1),
-            "a view is empty or skips a buffer");
-    if (view.buffer == std::ssize(buffers_)) buffers_.emplace_back();
+    require(view.width > 0 && within(view.buffer, kMostBuffers), "a view is empty or names no buffer");
+    if (view.buffer >= std::ssize(buffers_)) buffers_.resize(view.buffer + 1);
     Buffer& buffer = buffers_[view.buffer];
     Index& stride = view.outputs_only ? buffer.output_stride : buffer.row_stride;
     stride = std::max(stride, Rows::stride_for(view.width));
   }
-  calls_.push_back(std::move(call));
+  stretches_.back().calls.push_back(std::move(call));
 }
 
 Index Program::query_heads(View queries) const {

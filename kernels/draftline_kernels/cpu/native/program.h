@@ -1,6 +1,7 @@
 // A forward pass, recorded once and replayed for steps of any size.
 #pragma once
 
+#include <array>
 #include <functional>
 #include <memory>
 #include <optional>
@@ -16,6 +17,14 @@ struct View {
   bool outputs_only;
 };
 
+// As `draftline_kernels.Routing`.
+struct Routing {
+  Index chosen, groups, chosen_groups;
+  bool normalizes;
+  float scale;
+  Index shared;
+};
+
 // The caller keeps the cache, and every weight that it records, alive.
 class Program {
  public:
@@ -24,13 +33,27 @@ class Program {
 
   Program(const Kernels& kernels, const Cache& cache) : kernels_(kernels), cache_(cache), planner_(cache) {}
 
-  void embed(const Matrix& table, View y);
-  void linear(View x, const Matrix& weight, std::optional<Floats> bias, View y);
+  void embed(const Matrix& table, bool by_position, View y);
+  void linear(View x, const Matrix& weight, std::optional<Floats> bias,
+              View y);  // A stack goes head by head.
   void rms_norm(View x, std::optional<View> addend, Floats weight, float epsilon, View y);
+  void rms_norm_heads(View x, Floats weight, Index head_width, float epsilon);
+  void layer_norm(View x, View addend, Floats weight, Floats bias, float epsilon, View y);
+  void gelu(View x, View y);
   void gated_silu(View x, View y);
   void rotate_and_store(View qkv, Index layer, Rotary rotary, Index positions, View queries);
   void attend(View queries, Index layer, float scale, View y);
   void outputs(View x, View y);
+  void columns(View x, Index start, View y);
+  void join(View first, View second, Index heads, View y);
+
+  // In experts.cpp. `weights` has a column for each expert, and 0 where the row does not take it.
+  void route(View scores, Floats bias, Routing routing, View weights);
+  void mix_experts(View x, View weights, const Matrix& gate_up, const Matrix& down,
+                   std::array<View, 2> spares, View y);
+
+  // The threads stop here, and the one that called `run` makes the visit, which may throw.
+  void pause(View x, std::function<void()> visit);
 
   void run(const Step& step, int threads);
 
@@ -43,6 +66,15 @@ class Program {
     Storage storage;
   };
 
+  // The calls between two pauses.
+  struct Stretch {
+    std::vector<std::function<void()>> calls;
+    std::function<void()> visit;
+  };
+
+  static void require_same_rows(View x, View y);
+  void make_scratch_for(const Matrix& weight);
+  void multiply(Rows x, const Panels& weight, const float* bias, Rows y) const;
   void record(std::initializer_list<View> views, std::function<void()> call);
   Index query_heads(View queries) const;
   Rows rows(View view) const;
@@ -50,7 +82,7 @@ class Program {
 
   const Kernels& kernels_;
   const Cache& cache_;
-  std::vector<std::function<void()>> calls_;
+  std::vector<Stretch> stretches_{1};
   std::vector<Buffer> buffers_;
   Index vocabulary_ = INT32_MAX, positions_ = INT32_MAX, widest_input_ = 0;
 

@@ -89,8 +89,9 @@ class QueryTile {
   QueryTile(CacheLayer cache, Index head, Index longest, float* scratch)
       : cache_(cache),
         head_(cache.head(head)),
-        packed_(reinterpret_cast<Input*>(scratch)),
-        sums_(scratch + Count * cache.key_room()),
+        turned_(reinterpret_cast<Bf16Pair*>(scratch)),
+        packed_(reinterpret_cast<Input*>(scratch + kLanes / 2 * cache.key_room())),
+        sums_(scratch + (kLanes / 2 + Count) * cache.key_room()),
         scores_{sums_ + Count * cache.value_room(), Count, longest, Rows::stride_for(longest)} {}
 
   void attend(const Query (&queries)[Count], Index shared_runs, float scale) const {
@@ -131,7 +132,7 @@ class QueryTile {
       const bool whole = run->count == kLanes;
       multiply<Packed, 1, 1>({.inputs = packed_,
                               .groups = cache_.key_room() / kLanes,
-                              .weights = panel(run[0]),
+                              .weights = cache_.is_latent ? turn(panel(run[0])) : panel(run[0]),
                               .sums = whole ? scores_[first_query] + run->offset : lanes[0],
                               .sums_row_stride = whole ? scores_.stride : kLanes,
                               .ahead = panel(run[1]),
@@ -144,6 +145,15 @@ class QueryTile {
 
   const Bf16Pair* panel(const KeyRun& run) const {
     return reinterpret_cast<const Bf16Pair*>(head_ + run.panel);
+  }
+
+  // Makes a panel of 16 keys that lie one after another.
+  const Bf16Pair* turn(const Bf16Pair* keys) const {
+    const Index pairs = cache_.key_room() / 2;
+    for (Index pair = 0; pair < pairs; ++pair) {
+      for (Index lane = 0; lane < kLanes; ++lane) turned_[pair * kLanes + lane] = keys[lane * pairs + pair];
+    }
+    return turned_;
   }
 
   // Adds the values that only this query sees, and writes its result.
@@ -172,6 +182,7 @@ class QueryTile {
 
   CacheLayer cache_;
   const Bf16* head_;
+  Bf16Pair* turned_;
   Input* packed_;
   float* sums_;
   Rows scores_;

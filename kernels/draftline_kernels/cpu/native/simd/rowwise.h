@@ -23,6 +23,54 @@ void rms_norm(Rows x, const Rows* addend, const float* weight, float epsilon, Ro
   }
 }
 
+// What makes the mean square of some values 1.
+inline float inverse_size(const float* x, Index width, float epsilon) {
+  Vec squares = Vec::all(0);
+  for (Index i = 0; i < width; i += kLanes) {
+    const Vec value = load_some(x + i, width - i);
+    squares = fma(value, value, squares);
+  }
+  return 1 / std::sqrt(sum_of(squares) / static_cast<float>(width) + epsilon);
+}
+
+void layer_norm(Rows x, Rows addend, const float* weight, const float* bias, float epsilon, Rows y) {
+#pragma omp for schedule(static)
+  for (Index row = 0; row < x.count; ++row) {
+    Vec total = Vec::all(0);
+    for (Index i = 0; i < x.width; i += kLanes) {
+      const Vec value = load_some(x[row] + i, x.width - i) + load_some(addend[row] + i, x.width - i);
+      value.store(x[row] + i);
+      total = total + value;
+    }
+    const float mean = sum_of(total) / static_cast<float>(x.width);
+    for (Index i = 0; i < x.width; ++i) y[row][i] = x[row][i] - mean;
+    const float scale = inverse_size(y[row], x.width, epsilon);
+    for (Index i = 0; i < x.width; ++i) y[row][i] = y[row][i] * scale * weight[i] + bias[i];
+  }
+}
+
+void rms_norm_heads(Rows x, const float* weight, Index head_width, float epsilon) {
+#pragma omp for schedule(static)
+  for (Index row = 0; row < x.count; ++row) {
+    for (Index start = 0; start < x.width; start += head_width) {
+      const float scale = inverse_size(x[row] + start, head_width, epsilon);
+      for (Index i = start; i < start + head_width; ++i) x[row][i] = x[row][i] * scale * weight[i];
+    }
+  }
+}
+
+// Half of `1 + tanh(t)` is the sigmoid of `2 * t`.
+void gelu(Rows x, Rows y) {
+#pragma omp for schedule(static)
+  for (Index row = 0; row < x.count; ++row) {
+    for (Index i = 0; i < x.width; i += kLanes) {
+      const Vec value = load_some(x[row] + i, x.width - i);
+      const Vec cubic = value * fma(value * value, Vec::all(0.044715F), Vec::all(1));
+      (value / (Vec::all(1) + exp(cubic * Vec::all(-1.59576912F)))).store(y[row] + i);
+    }
+  }
+}
+
 void gated_silu(Rows x, Rows y) {
 #pragma omp for schedule(static)
   for (Index row = 0; row < x.count; ++row) {
@@ -44,7 +92,8 @@ void rotate(const float* head, Index width, const float* cosines, Index pairs, W
 }
 
 void rotate_and_store(const StepPlan& step, Rows qkv, Rotary rotary, CacheLayer cache, Rows queries) {
-  const Index width = cache.key_width, group = queries.width / width / cache.heads;
+  const Index width = cache.key_width, group = queries.width / width / cache.heads,
+              pair_step = cache.pair_step();
   // Split by head, since neighbouring slots' keys share cache lines.
 #pragma omp for schedule(static) collapse(2)
   for (Index head = 0; head < cache.heads; ++head) {
@@ -55,9 +104,10 @@ void rotate_and_store(const StepPlan& step, Rows qkv, Rotary rotary, CacheLayer 
         rotate(qkv[row] + start, width, cosines, rotary.pairs, [&](Index i, float x) { query[i] = x; });
       }
       const float* keys = qkv[row] + queries.width;
-      Bf16* key = cache.head(head) + cache.key(step.slots[row], 0);
+      Bf16* key = cache.head(head) + cache.key(step.slots[row]);
       rotate(keys + head * width, width, cosines, rotary.pairs,
-             [&](Index i, float x) { key[(i >> 1) * 2 * kLanes + (i & 1)] = to_bf16(x); });
+             [&](Index i, float x) { key[(i >> 1) * pair_step + (i & 1)] = to_bf16(x); });
+      if (cache.is_latent) continue;
 
       const float* source = keys + cache.heads * width + head * cache.value_width;
       Bf16* value = cache.head(head) + cache.value(step.slots[row]);

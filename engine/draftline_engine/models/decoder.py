@@ -1,0 +1,86 @@
+"""A decoder with RMS norms. An architecture says what its attention and its MLPs are."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from typing import NamedTuple, Protocol
+
+from torch import Tensor
+from transformers import PreTrainedConfig
+
+from draftline_engine.models.layers import require
+from draftline_engine.models.weights import Piece, Role, Unsupported, Weights
+from draftline_kernels import CacheLayout, Ops, Rows
+
+
+class Transform(Protocol):
+    def __call__(self, ops: Ops[Rows], x: Rows) -> Rows: ...
+
+
+class Attention(Protocol):
+    @property
+    def output(self) -> Transform: ...
+
+    def __call__(self, ops: Ops[Rows], x: Rows, layer: int) -> Rows:
+        """All but the output's projection."""
+
+
+class Layer(NamedTuple):
+    attention_norm: Tensor
+    attention: Attention
+    mlp_norm: Tensor
+    mlp: Transform
+
+    @classmethod
+    def of(cls, weights: Weights, prefix: str, hidden: int, attention: Attention, mlp: Transform) -> "Layer":
+        norms = [weights.norm(f"{prefix}.{name}_layernorm", hidden) for name in ("input", "post_attention")]
+        return cls(norms[0], attention, norms[1], mlp)
+
+
+def run_layers(
+    ops: Ops[Rows], residual: Rows, layers: Sequence[Layer], norm: Tensor, epsilon: float, every_row: bool
+) -> Rows:
+    """The final, normed state of the output rows, or of every row."""
+    x = ops.rms_norm(residual, layers[0].attention_norm, epsilon)
+    next_norms = [layer.attention_norm for layer in layers[1:]] + [norm]
+    for index, (layer, next_norm) in enumerate(zip(layers, next_norms, strict=True)):
+        x = layer.attention(ops, x, index)
+        if layer is layers[-1] and not every_row:
+            # The other rows have left their last keys and values, and are needed no further.
+            x, residual = ops.outputs(x), ops.outputs(residual)
+        x = ops.add_rms_norm(layer.attention.output(ops, x), residual, layer.mlp_norm, epsilon)
+        x = ops.add_rms_norm(layer.mlp(ops, x), residual, next_norm, epsilon)
+    return x
+
+
+class Decoder(ABC):
+    cache_layout: CacheLayout
+    rotary_switch: int | None
+
+    def __init__(self, config: PreTrainedConfig, weights: Weights) -> None:
+        require(config, hidden_act="silu", is_causal=True)
+        self.config = config
+        self.context_length: int = config.max_position_embeddings
+        self.take_states: Callable[[Tensor], object] | None = None  # Is shown every row's final state.
+        window = getattr(config, "sliding_window", None) or self.context_length
+        if window < self.context_length and set(getattr(config, "layer_types", [""])) != {"full_attention"}:
+            raise Unsupported(f"a sliding_window of {window} tokens")
+
+        table, self._has_head = (config.vocab_size, config.hidden_size), weights.share.rank == 0
+        self.embedding = self.head = weights.matrix(
+            Piece("model.embed_tokens.weight", table), role=Role.TABLE
+        )
+        if self._has_head and not config.tie_word_embeddings:
+            self.head = weights.matrix(Piece("lm_head.weight", table), role=Role.TABLE)
+        self._layers = [self._layer(weights, index) for index in range(config.num_hidden_layers)]
+        self._norm = weights.norm("model.norm", config.hidden_size)
+
+    @abstractmethod
+    def _layer(self, weights: Weights, index: int) -> Layer: ...
+
+    def forward(self, ops: Ops[Rows]) -> Rows:
+        epsilon, every_row = self.config.rms_norm_eps, self.take_states is not None
+        x = run_layers(ops, ops.embed(self.embedding), self._layers, self._norm, epsilon, every_row)
+        if self.take_states:
+            ops.apply(x, self.take_states)
+            x = ops.outputs(x)
+        return ops.logits(x, self.head) if self._has_head else x

@@ -1,0 +1,53 @@
+"""Reads what a model asks for, and hands it to a backend."""
+
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor
+
+from draftline_engine.errors import LoadError
+from draftline_engine.models.weights import Piece, Role, Share, Weights
+from draftline_kernels import Backend, Matrix
+from draftline_kernels.fp8 import Fp8, Weight, widened
+
+Read = Callable[[Piece], Weight]
+
+
+class Loader(Weights):
+    def __init__(self, share: Share, read: Read, backend: Backend) -> None:
+        super().__init__(share)
+        self._read = read
+        self._backend = backend
+
+    def constant(self, *pieces: Piece) -> Tensor:
+        return self._backend.constant(widened(self._joined(pieces, keeps_fp8=False)))
+
+    def computed(self, count: int, make: Callable[[], Tensor]) -> Tensor:
+        return self._backend.constant(make())
+
+    def stack(self, matrices: Sequence[Sequence[Piece]], role: Role = Role.LAYER) -> Matrix:
+        holder, groups = role.holder(self._backend), set()
+
+        def weight_at(index: int) -> Weight:
+            weight = self._joined(matrices[index], keeps_fp8=holder.precision.fp8_group > 0)
+            groups.add(weight.group if isinstance(weight, Fp8) else 0)
+            if len(groups) > 1:
+                raise LoadError(
+                    f"{matrices[index][0].name} is not quantized like {matrices[0][0].name}: "
+                    "pass --weights int8"
+                )
+            return weight
+
+        return holder.stack(len(matrices), weight_at)
+
+    def _joined(self, pieces: Sequence[Piece], keeps_fp8: bool) -> Weight:
+        parts = list(map(self._read, pieces))
+        narrow = [part for part in parts if isinstance(part, Fp8)]
+        if keeps_fp8 and len(narrow) == len(parts):
+            codes, scales, groups = zip(*narrow, strict=True)
+            return Fp8(_below(codes), _below(scales), groups[0])
+        return _below(list(map(widened, parts)))
+
+
+def _below(tensors: Sequence[Tensor]) -> Tensor:
+    return tensors[0] if len(tensors) == 1 else torch.cat(list(tensors))

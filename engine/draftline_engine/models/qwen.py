@@ -1,0 +1,23 @@
+"""Qwen2 and Qwen2.5, which bias attention's inputs, and Qwen3, which norms each query and key."""
+
+from torch import Tensor
+
+from draftline_engine.models.layers import require
+from draftline_engine.models.llama import Llama
+from draftline_engine.models.weights import Piece, Weights
+
+
+class Qwen2(Llama):
+    def _biases(self) -> tuple[bool, bool, bool]:
+        require(self.config, dual_chunk_attention_config=None, use_mrope=False)
+        return True, False, False
+
+
+class Qwen3(Llama):
+    def _biases(self) -> tuple[bool, bool, bool]:
+        return self.config.attention_bias, self.config.attention_bias, False
+
+    def _head_norms(self, weights: Weights, prefix: str) -> Tensor:
+        query, key = (Piece(f"{prefix}.{name}_norm.weight", (self._width,)) for name in "qk")
+        layout = self.cache_layout
+        return weights.constant(*[query] * (layout.heads * layout.group), *[key] * layout.heads)

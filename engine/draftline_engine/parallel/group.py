@@ -1,0 +1,111 @@
+"""Several ranks, over torch.distributed. Orders go by gloo, and sums by NCCL where there are GPUs."""
+
+import zlib
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import fields
+from datetime import timedelta
+from functools import reduce
+
+import numpy as np
+import torch
+from torch import Tensor, distributed
+
+from draftline_engine.errors import LoadError
+from draftline_engine.memory import Footprint, Lineup
+from draftline_engine.models.weights import Share
+from draftline_engine.paged_model import Order
+from draftline_engine.parallel.placement import Placement
+from draftline_engine.parallel.ranks import Ranks
+from draftline_engine.parallel.watchdog import Watchdog
+from draftline_kernels import Backend, BackendError, Step
+
+PATIENCE = timedelta(days=3650)  # A server may be idle for long. It is the watchdog that finds a dead rank.
+MESSAGE_BYTES = 1024
+STEP_FIELDS = [field.name for field in fields(Step)]
+
+
+class Group(Ranks):
+    """Nothing that crosses the network is a pickle."""
+
+    def __init__(self, placement: Placement, backend: Backend, watchdog: Watchdog) -> None:
+        self.share = Share(placement.rank, placement.ranks, self._add_up)
+        self._placement = placement
+        self._watchdog = watchdog
+        self._is_ordered = backend.deterministic
+        self._orders = distributed.new_group(backend="gloo", timeout=PATIENCE)
+        self._sums = self._orders if backend.uses_host_memory else distributed.new_group(backend="nccl")
+        self._add_up(
+            backend.constant(torch.zeros(1, 1))
+        )  # NCCL takes its memory now, before ours is counted.
+
+    def count_blocks(self, lineup: Lineup) -> int:
+        rank, backend = self._placement.rank, lineup.backend
+        device = rank - self._placement.local_rank if backend.uses_host_memory else rank
+        own = [_fingerprint(lineup), device, backend.free_memory(), *lineup.footprint(rank)]
+        everyone = self._gather(torch.tensor(own), self._orders).tolist()
+        if odd := [rank for rank, row in enumerate(everyone) if row[0] != everyone[0][0]]:
+            raise LoadError(f"rank {odd[0]} has another model or other flags than rank 0: start all alike")
+        sharing: defaultdict[int, list[Footprint]] = defaultdict(list)
+        for _, device, _, *footprint in everyone:
+            sharing[device].append(Footprint(*footprint))
+        return lineup.count_blocks(
+            (Footprint.total(parts), everyone[first][2]) for first, parts in sharing.items()
+        )
+
+    @contextmanager
+    def in_step(self) -> Iterator[None]:
+        message = b""
+        try:
+            yield
+        except (LoadError, BackendError) as error:
+            message = str(error).encode()[:MESSAGE_BYTES]
+        own = torch.tensor(list(message.ljust(MESSAGE_BYTES)), dtype=torch.uint8)
+        for rank, row in enumerate(self._gather(own, self._orders).tolist()):
+            if text := bytes(row).decode(errors="ignore").strip():
+                raise LoadError(f"on rank {rank}, {text}" if rank else text)
+
+    def announce(self, order: Order) -> None:
+        arrays = [np.array(order.sources, np.int32), np.array(order.destinations, np.int32)]
+        arrays += (getattr(order.step, name).ravel().view(np.int32) for name in STEP_FIELDS)
+        self._broadcast(torch.tensor(list(map(len, arrays))))
+        self._broadcast(torch.from_numpy(np.concatenate(arrays)))
+
+    def receive(self) -> Order:
+        sizes = self._broadcast(torch.empty(2 + len(STEP_FIELDS), dtype=torch.int64)).tolist()
+        words = self._broadcast(torch.empty(sum(sizes), dtype=torch.int32))
+        sources, destinations, *arrays = (part.numpy().copy() for part in words.split(sizes))
+        step = dict(zip(STEP_FIELDS, arrays, strict=True))
+        step["masks"] = step["masks"].view(np.uint64)
+        step["block_tables"] = step["block_tables"].reshape(len(step["lengths"]), -1)
+        return Order(sources.tolist(), destinations.tolist(), Step(**step))
+
+    def _add_up(self, x: Tensor) -> None:
+        if not len(x):
+            return
+        if self._is_ordered or not x.is_cuda:
+            # A ring's order of summation depends on where an element lies, and so on the batch.
+            first, *others = self._gather(x.contiguous(), self._sums)
+            x.copy_(reduce(Tensor.add_, others, first.float()))
+        else:
+            distributed.all_reduce(x, group=self._sums)
+
+    def _gather(self, own: Tensor, group: distributed.ProcessGroup) -> Tensor:
+        everyone = own.new_empty(self.share.ranks, *own.shape)
+        with self._watchdog.watching():
+            distributed.all_gather(list(everyone), own, group)
+        return everyone
+
+    def _broadcast(self, values: Tensor) -> Tensor:
+        with self._watchdog.watching():
+            distributed.broadcast(values, 0, self._orders)
+        return values
+
+
+def _fingerprint(lineup: Lineup) -> int:
+    """Of all that the ranks must agree on. A model's folder may differ from machine to machine."""
+    settings, backend = lineup.settings, lineup.target_backend
+    config = lineup.target.shape.config.to_json_string()
+    agreed = config, backend.name, backend.precision, backend.deterministic, lineup.predicts
+    return zlib.crc32(repr((agreed, settings.block_size, settings.kv_blocks)).encode())

@@ -1,0 +1,104 @@
+"""A mixture of experts: routing, two grouped products, and the weighted sum. Nothing waits for the host."""
+
+import torch
+import triton.language as tl
+from torch import Tensor
+
+import triton
+from draftline_kernels.ops import Routing
+from draftline_kernels.triton.matmul import Assignment, matmul
+from draftline_kernels.triton.matrix import Matrix
+from draftline_kernels.triton.rowwise import gated_silu
+
+COLUMNS = 1024
+OUT = tl.constexpr(-1e30)  # The merit of what can no longer be chosen.
+
+
+def mix_experts(
+    x: Tensor, scores: Tensor, bias: Tensor, routing: Routing, gate_up: Matrix, down: Matrix
+) -> Tensor:
+    (rows, width), taken = x.shape, routing.chosen + routing.shared
+    choices = x.new_empty(rows, taken, dtype=torch.int64)
+    weights = x.new_empty(rows, taken, dtype=torch.float32)
+    _route[(rows,)](
+        scores,
+        bias,
+        choices,
+        weights,
+        routing.scale,
+        EXPERTS=len(bias),
+        SHARED=routing.shared,
+        ROOM=triton.next_power_of_2(gate_up.count),
+        GROUP_SIZE=len(bias) // routing.groups,
+        CHOSEN_GROUPS=routing.chosen_groups,
+        CHOSEN=routing.chosen,
+        NORMALIZES=routing.normalizes,
+        num_warps=1,
+    )
+    assignment = Assignment.of(choices, gate_up.count)
+    inner = gated_silu(matmul(x, gate_up, None, x.dtype, assignment, uses=taken))
+    results, y = matmul(inner, down, None, x.dtype, assignment), torch.empty_like(x)
+    _weigh[rows, triton.cdiv(width, COLUMNS)](results, weights, y, TAKEN=taken, WIDTH=width, COLUMNS=COLUMNS)
+    return y
+
+
+@triton.jit
+def _route(
+    scores_ptr: tl.tensor,
+    bias_ptr: tl.tensor,
+    choices_ptr: tl.tensor,
+    weights_ptr: tl.tensor,
+    scale: tl.tensor,
+    EXPERTS: tl.constexpr,
+    SHARED: tl.constexpr,
+    ROOM: tl.constexpr,
+    GROUP_SIZE: tl.constexpr,
+    CHOSEN_GROUPS: tl.constexpr,
+    CHOSEN: tl.constexpr,
+    NORMALIZES: tl.constexpr,
+) -> None:
+    row, experts = tl.program_id(0).to(tl.int64), tl.arange(0, ROOM)
+    is_routed, groups = experts < EXPERTS, experts // GROUP_SIZE
+    affinities = tl.sigmoid(tl.load(scores_ptr + row * EXPERTS + experts, is_routed, 0.0))
+    merits = affinities + tl.load(bias_ptr + experts, is_routed, 0.0)
+    # A row that is not a number must still choose, or the products would follow stale choices.
+    merits = tl.where(tl.abs(merits) < 1e20, merits, 0.0)
+
+    group_merits = tl.full([ROOM], OUT, tl.float32)
+    for group in range(EXPERTS // GROUP_SIZE):
+        members = tl.where(groups == group, merits, OUT)
+        second = tl.max(tl.where(experts == tl.argmax(members, 0), OUT, members))
+        group_merits = tl.where(groups == group, tl.max(members) + second, group_merits)
+    open_merits = tl.full([ROOM], OUT, tl.float32)
+    for _ in range(CHOSEN_GROUPS):
+        is_opened = groups == tl.argmax(group_merits, 0) // GROUP_SIZE
+        open_merits = tl.where(is_opened, merits, open_merits)
+        group_merits = tl.where(is_opened, OUT, group_merits)
+    is_taken = ~is_routed & (experts < EXPERTS + SHARED)
+    for _ in range(CHOSEN):
+        is_best = experts == tl.argmax(open_merits, 0)
+        is_taken, open_merits = is_taken | is_best, tl.where(is_best, OUT, open_merits)
+
+    if NORMALIZES:
+        affinities /= tl.sum(tl.where(is_taken & is_routed, affinities, 0.0)) + 1e-20
+    places = row * (CHOSEN + SHARED) + tl.cumsum(is_taken.to(tl.int32)) - 1
+    tl.store(choices_ptr + places, experts, is_taken)
+    tl.store(weights_ptr + places, tl.where(is_routed, affinities * scale, 1.0), is_taken)
+
+
+@triton.jit
+def _weigh(
+    results_ptr: tl.tensor,
+    weights_ptr: tl.tensor,
+    y_ptr: tl.tensor,
+    TAKEN: tl.constexpr,
+    WIDTH: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> None:
+    row, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
+    sums = tl.zeros([COLUMNS], tl.float32)
+    for index in tl.static_range(TAKEN):
+        place = row * TAKEN + index
+        result = tl.load(results_ptr + place * WIDTH + columns, columns < WIDTH, 0.0)
+        sums += tl.load(weights_ptr + place) * result.to(tl.float32)
+    tl.store(y_ptr + row * WIDTH + columns, sums, columns < WIDTH)

@@ -1,0 +1,53 @@
+"""The flags that decide what is loaded and how much memory it takes, which `serve` and `plan` share."""
+
+from argparse import Namespace
+from dataclasses import fields
+
+from draftline_engine import EngineSettings
+from draftline_engine.settings import DEFAULT_DRAFT_MODEL, PREDICTION_LAYER, WEIGHTS
+from draftline_engine.speculation.lookahead import parse_policy
+from draftline_kernels import BACKENDS
+from draftline_server.cli.flags import Parser, one_of, switch, whole_number
+
+
+def add_model_flags(parser: Parser) -> None:
+    engine, count, flag = EngineSettings(), whole_number(1), parser.flag
+    flag("--model", str, engine.model, "the target: a hub name or a folder", "NAME")
+    flag(
+        "--draft-model",
+        str,
+        None,
+        f"a smaller model; {PREDICTION_LAYER}, for the target's prediction layer; or none "
+        f"(default: {DEFAULT_DRAFT_MODEL} for the default model, otherwise none)",
+        "NAME",
+    )
+    flag("--speculation", _speculation, engine.speculation, "auto, off, ladder or fixed:K", "MODE")
+    flag(
+        "--weights",
+        one_of(WEIGHTS),
+        engine.weights,
+        "16bit, int8 or int4; auto is 16bit, or FP8 as stored",
+        "KIND",
+    )
+    flag("--draft-weights", one_of(WEIGHTS), engine.draft_weights, "the same; auto is int8 on cpu", "KIND")
+    flag("--backend", one_of(BACKENDS), engine.backend, ", ".join(BACKENDS), "NAME")
+    flag(
+        "--deterministic", switch, engine.deterministic, "make tokens independent of the batch; cpu always is"
+    )
+    flag(
+        "--tensor-parallel", whole_number(1, 256), engine.tensor_parallel, "ranks that share the target", "N"
+    )
+    flag("--kv-blocks", count, None, "blocks in the cache (default: from free memory)", "N")
+    flag("--block-size", count, engine.block_size, "tokens in a block", "N")
+
+
+def engine_settings(arguments: Namespace) -> EngineSettings:
+    given = vars(arguments)
+    return EngineSettings(
+        **{field.name: given[field.name] for field in fields(EngineSettings) if field.name in given}
+    )
+
+
+def _speculation(text: str) -> str:
+    parse_policy(text.lower())
+    return text.lower()

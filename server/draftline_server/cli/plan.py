@@ -1,0 +1,65 @@
+"""Show the memory that the models take on each device, and how many tokens fit, from their configs alone."""
+
+import re
+from argparse import Namespace
+
+from draftline_engine import LoadError
+from draftline_server.cli.engine_flags import add_model_flags, engine_settings
+from draftline_server.cli.flags import Parser
+from draftline_server.errors import Fatal
+
+UNITS = {"mb": 10**6, "gb": 10**9, "tb": 10**12, "mib": 2**20, "gib": 2**30, "tib": 2**40}
+
+
+def add_flags(parser: Parser) -> None:
+    add_model_flags(parser)
+    meaning = "free on each GPU, or on the host for cpu, such as 80GiB (default: as on this machine)"
+    parser.flag("--device-memory", _size, None, meaning, "SIZE")
+
+
+def run(arguments: Namespace) -> None:
+    from draftline_engine.planning import plan
+
+    settings = engine_settings(arguments)
+    try:
+        planned = plan(settings, arguments.device_memory)
+        lineup, block_size = planned.lineup, settings.block_size
+        models = [(settings.model, lineup.target.shape, lineup.target_backend)]
+        if lineup.draft:
+            models.append(
+                (
+                    f"drafted by {settings.draft_model_in_use}",
+                    lineup.draft.shape,
+                    lineup.draft_backend(lineup.draft),
+                )
+            )
+        for name, shape, backend in models:
+            print(f"{name}: {shape.parameters:,} parameters, {backend.precision.name} on {backend.name}")
+
+        print(f"\n{'rank':6}{'weights':>14}{'working space':>16}{'cache, each token':>20}")
+        last = settings.tensor_parallel - 1
+        for ranks, needs in zip(["0", f"1-{last}" if last > 1 else "1"], planned.footprints, strict=False):
+            sizes = map(_text, (needs.weights, needs.working, needs.block // block_size))
+            print("{:6}{:>14}{:>16}{:>20}".format(ranks, *sizes))
+
+        blocks = planned.count_blocks()
+    except LoadError as error:
+        raise Fatal(str(error)) from None
+    place = "the host" if lineup.backend.uses_host_memory else "each GPU"
+    print(f"\nWith {_text(planned.free)} free on {place}, the cache holds {blocks * block_size:,} tokens.")
+    print(
+        f"That is --kv-blocks {blocks}, which takes {_text(blocks * planned.footprints[0].block)} on rank 0."
+    )
+    print(f"One request may have {min(lineup.target.shape.context_length, blocks * block_size):,} tokens.")
+
+
+def _size(text: str) -> int:
+    match = re.fullmatch(r"(\d{1,9}(?:\.\d+)?) ?([mgt]i?b)", text.lower())
+    if not match or not (size := int(float(match[1]) * UNITS[match[2]])):
+        raise ValueError("must be a size above 0 with its unit, such as 80GiB or 141GB")
+    return size
+
+
+def _text(size: int) -> str:
+    shift, unit = next((pair for pair in [(30, "GiB"), (20, "MiB")] if size >> pair[0]), (10, "KiB"))
+    return f"{size / 2**shift:,.1f} {unit}"

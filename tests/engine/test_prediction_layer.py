@@ -1,0 +1,84 @@
+import pytest
+import torch
+from safetensors.torch import load_file
+from torch.nn import functional
+from transformers import AutoModelForCausalLM
+
+from support.running import engine_for, random_tokens, request_for, run_plain, run_together
+
+# A random layer predicts nothing, so a bias leaves it three tokens to choose from.
+SAMPLING = {"logit_bias": dict.fromkeys([5, 6, 7], 30), "logprobs": 1}
+
+
+class PlainStatement:
+    """DeepSeek-V3's report, section 2.2, with transformers' own decoder layer and no cache."""
+
+    def __init__(self, folder):
+        stored = load_file(f"{folder}/model.safetensors")
+        self.own = {key.removeprefix("model.layers.2."): value.float() for key, value in stored.items()}
+        self.target = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+        self.layer = AutoModelForCausalLM.from_pretrained(
+            folder, dtype=torch.float32, num_hidden_layers=3
+        ).model
+        self.layer.layers = self.layer.layers[2:]
+        self.layer.norm.weight.data = self.own["shared_head.norm.weight"]
+
+    @torch.no_grad()
+    def logits(self, committed, drafted):
+        states = self.target.model(torch.tensor([committed[:-1]])).last_hidden_state[0]
+        for count in range(len(drafted) + 1):
+            tokens = self.target.model.embed_tokens(torch.tensor([*committed[1:], *drafted[:count]]))
+            normed = [
+                functional.rms_norm(x, [64], self.own[f"{name}.weight"], 1e-6)
+                for x, name in [(tokens, "enorm"), (states, "hnorm")]
+            ]
+            merged = torch.cat(normed, dim=1) @ self.own["eh_proj.weight"].T
+            last = self.layer(inputs_embeds=merged[None], use_cache=False).last_hidden_state[0, -1:]
+            states = torch.cat([states, last])
+        return self.target.lm_head(last)[0]
+
+
+@pytest.mark.parametrize("backend", ["reference", "cpu", "triton"])
+def test_its_logits_match_a_plain_statement(predicting, backend):
+    settings = {"draft_model": "mtp", "draft_weights": "16bit", "speculation": "fixed:2", "kv_blocks": 16}
+    engine, plain = engine_for(predicting, backend=backend, **settings), PlainStatement(predicting)
+    drafter, errors = engine.speculator.drafters[-1], []
+    offer_best = drafter._offer_best
+
+    def compare(spans, logits):
+        nodes = [(d.request.tokens, s.tree.tokens_to(node)) for d, s in spans.items() for node in s.nodes]
+        expected = torch.stack([plain.logits(*node) for node in nodes])
+        errors.extend(((logits.cpu() - expected).norm(dim=1) / expected.norm(dim=1)).tolist())
+        offer_best(spans, logits)
+
+    drafter._offer_best = compare
+    prompt, limit = random_tokens(21), 4 if backend == "triton" else 14
+    run_together(engine, [request_for(prompt, limit, **SAMPLING)])
+    forks = [request_for([*prompt[:19], token], limit, **SAMPLING) for token in (8, 9)[: limit // 4]]
+    assert run_together(engine, forks)[0].usage.cached_prompt_tokens == 19
+    # Rounding may tip a rare choice of experts. A wrong state would put a row about 1 away.
+    assert len(errors) >= limit
+    assert sorted(errors)[len(errors) * 9 // 10] < 0.05
+
+
+@pytest.mark.parametrize("speculation", ["fixed:4", "auto"])
+def test_it_changes_no_token(predicting, speculation):
+    requests = [
+        request_for(random_tokens(length), 30, temperature=length % 2, seed=1, **SAMPLING)
+        for length in (1, 2, 40, 61)
+    ]
+    alone = engine_for(predicting, speculation="off")
+    engine = engine_for(predicting, draft_model="mtp", speculation=speculation, kv_blocks=9, prompt_budget=13)
+    assert [o.answer for o in run_together(engine, requests)] == [
+        run_plain(alone, r).answer for r in requests
+    ]
+    assert engine.stats().preemptions > 0
+    assert engine.stats().usage.accepted_tokens > 0 or speculation == "auto"
+    assert engine.speculator.drafters[-1].model.pool.active == 0
+
+
+def test_a_proposal_comes_from_ngrams_since_the_target_does_not_run(predicting):
+    engine = engine_for(predicting, draft_model="mtp")
+    engine.propose(0, request_for([5, 6, 7, 8, 5, 6]), 2)
+    (update,) = engine.step()
+    assert update.proposal.tokens == [7, 8]

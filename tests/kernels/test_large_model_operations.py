@@ -1,0 +1,68 @@
+"""The cpu backend's experts, FP8, latent attention and other small operations, against the reference."""
+
+from functools import partial
+
+import pytest
+import torch
+
+from draftline_kernels import create_backend
+from support.backends import every_isa
+from support.operations import (
+    NAN_TOKEN,
+    RAGGED,
+    assert_nodes_equal_prompt_tokens,
+    attention_model,
+    experts,
+    fp8_linear,
+    other_operations,
+    run_ragged,
+    run_rows,
+    tokens,
+)
+
+MODELS = {
+    "small operations": partial(other_operations, head_width=19),
+    "fp8": partial(fp8_linear, inputs=150, outputs=70),
+    "experts": experts,
+    "fp8 experts": partial(experts, is_fp8=True),
+}
+
+
+def assert_near(actual, expected):
+    # A few roundings to bf16, as a share of the largest value.
+    torch.testing.assert_close(actual, expected, atol=0.01 * expected.abs().max().item(), rtol=0)
+
+
+@every_isa
+@pytest.mark.parametrize("model", MODELS.values(), ids=MODELS)
+def test_a_row_is_near_the_reference_and_the_same_among_any_others(model, isa):
+    reference, one, two = create_backend("reference"), *(create_backend("cpu", n, isa) for n in (1, 2))
+    whole = run_rows(two, model(two), tokens(70))
+    assert_near(whole, run_rows(reference, model(reference), tokens(70)))
+    for rows in (1, 3, 13):
+        assert torch.equal(run_rows(one, model(one), tokens(rows)), whole[:rows])
+
+
+def test_scores_that_are_not_numbers_spoil_only_their_row():
+    backend = create_backend("cpu")
+    assert run_rows(backend, experts(backend), [1, NAN_TOKEN, 2]).isnan().any(1).tolist() == [
+        False,
+        True,
+        False,
+    ]
+
+
+@every_isa
+@pytest.mark.parametrize(("key_width", "value_width", "group"), [(576, 512, 16), (29, 23, 5)])
+def test_latent_attention(isa, key_width, value_width, group):
+    shape = {
+        "pairs": (key_width - value_width) // 2,
+        "is_latent": True,
+        "block_size": 7 if group == 5 else 16,
+    }
+    ours, reference = (
+        attention_model(create_backend(name, isa=isa), 1, group, key_width, value_width, **shape)
+        for name in ("cpu", "reference")
+    )
+    assert_nodes_equal_prompt_tokens(ours, 30, 20, every=3)
+    assert_near(run_ragged(ours, RAGGED), run_ragged(reference, RAGGED))

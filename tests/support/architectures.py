@@ -1,0 +1,100 @@
+"""Small versions of the models that users serve, each with what sets it apart."""
+
+from pathlib import Path
+
+import torch
+from safetensors.torch import load_file, save_file
+from torch.nn import functional
+
+from support.checkpoints import VOCABULARY, edit, write_model
+
+SWITCH = 64  # Of the small Phi's rotary.
+FP8_BLOCK = [32, 64]
+
+LLAMA3_ROTARY = {
+    "rope_type": "llama3",
+    "rope_theta": 500.0,
+    "factor": 8.0,
+    "low_freq_factor": 1.0,
+    "high_freq_factor": 4.0,
+    "original_max_position_embeddings": 32,
+}
+YARN = {"rope_type": "yarn", "rope_theta": 1e3, "factor": 256.0, "original_max_position_embeddings": 32}
+LONGROPE = {
+    "rope_type": "longrope",
+    "rope_theta": 1e3,
+    "partial_rotary_factor": 0.75,
+    "short_factor": [1.0, 1.0, 1.1, 1.2, 1.3, 1.5],
+    "long_factor": [1.0, 2.0, 4.0, 8.0, 16.0, 32.0],
+}
+DEEPSEEK = {
+    "kind": "deepseek_v3",
+    "num_key_value_heads": 4,
+    "first_k_dense_replace": 1,
+    "intermediate_size": 128,
+    "moe_intermediate_size": 64,
+    "n_routed_experts": 12,
+    "n_group": 3,
+    "topk_group": 2,
+    "num_experts_per_tok": 3,
+    "q_lora_rank": 40,
+    "kv_lora_rank": 32,
+    "qk_nope_head_dim": 12,
+    "qk_rope_head_dim": 8,
+    "v_head_dim": 16,
+    "rope_parameters": YARN | {"mscale": 1.0, "mscale_all_dim": 0.7},
+}
+SMALL = {
+    "Llama 3": {"rope_parameters": LLAMA3_ROTARY, "eos_token_id": [0, 2]},
+    "Qwen2.5": {
+        "kind": "qwen2",
+        "hidden_size": 112,
+        "num_attention_heads": 14,
+        "vocab_size": VOCABULARY + 20,
+        "tie_word_embeddings": True,
+    },
+    "Qwen3": {"kind": "qwen3", "head_dim": 24, "rope_parameters": YARN},
+    "Phi-4": {
+        "kind": "phi3",
+        "rope_parameters": LONGROPE,
+        "original_max_position_embeddings": SWITCH,
+        "sliding_window": 16384,
+        "tie_word_embeddings": True,
+    },
+    "DeepSeek-V3": DEEPSEEK,
+    "GPT-2": {"kind": "gpt2", "scale_attn_by_inverse_layer_idx": True},
+}
+
+
+def write_small(folder, name, **changes):
+    return write_model(folder, **SMALL[name] | changes)
+
+
+def write_predicting_deepseek(folder):
+    """transformers writes the prediction layer's attention and experts as a third layer."""
+    write_small(folder, "DeepSeek-V3", num_hidden_layers=3)
+    tensors = load_file(folder / "model.safetensors")
+    for name in ("enorm", "hnorm", "shared_head.norm"):
+        tensors[f"model.layers.2.{name}.weight"] = (1 + 0.2 * torch.randn(64)).bfloat16()
+    tensors["model.layers.2.eh_proj.weight"] = (0.15 * torch.randn(64, 128)).bfloat16()
+    save_file(tensors, folder / "model.safetensors", {"format": "pt"})
+    edit(folder / "config.json", num_hidden_layers=2, num_nextn_predict_layers=1)
+    return str(folder)
+
+
+def store_as_fp8(folder):
+    """As DeepSeek does. Returns the values that the checkpoint then stands for."""
+    file, (rows, columns) = Path(folder, "model.safetensors"), FP8_BLOCK
+    tensors = load_file(file)
+    meant = {name: tensor.float() for name, tensor in tensors.items()}
+    for name in [name for name in tensors if "_proj" in name and "eh_proj" not in name]:
+        outputs, inputs = meant[name].shape
+        padded = functional.pad(meant[name], (0, -inputs % columns, 0, -outputs % rows))
+        scales = padded.view(len(padded) // rows, rows, -1, columns).abs().amax((1, 3)) / 448
+        spread = torch.kron(scales, torch.ones(rows, columns))[:outputs, :inputs]
+        tensors[name], tensors[f"{name}_scale_inv"] = (meant[name] / spread).to(torch.float8_e4m3fn), scales
+        meant[name] = tensors[name].float() * spread
+    save_file(tensors, file, {"format": "pt"})
+    quantization = {"quant_method": "fp8", "fmt": "e4m3", "activation_scheme": "dynamic"}
+    edit(Path(folder, "config.json"), quantization_config=quantization | {"weight_block_size": FP8_BLOCK})
+    return meant

@@ -1,0 +1,156 @@
+"""Facts about the full-size models: their configs, and their counts of parameters on the hub."""
+
+import json
+
+CONFIGS = {
+    "Llama-3.3-70B": {
+        "model_type": "llama",
+        "hidden_size": 8192,
+        "intermediate_size": 28672,
+        "num_hidden_layers": 80,
+        "num_attention_heads": 64,
+        "num_key_value_heads": 8,
+        "head_dim": 128,
+        "vocab_size": 128256,
+        "max_position_embeddings": 131072,
+        "rms_norm_eps": 1e-5,
+        "rope_theta": 500000.0,
+        "rope_scaling": {
+            "rope_type": "llama3",
+            "factor": 8.0,
+            "low_freq_factor": 1.0,
+            "high_freq_factor": 4.0,
+            "original_max_position_embeddings": 8192,
+        },
+        "eos_token_id": [128001, 128008, 128009],
+        "tie_word_embeddings": False,
+    },
+    "Qwen2.5-Coder-0.5B": {
+        "model_type": "qwen2",
+        "hidden_size": 896,
+        "intermediate_size": 4864,
+        "num_hidden_layers": 24,
+        "num_attention_heads": 14,
+        "num_key_value_heads": 2,
+        "vocab_size": 151936,
+        "max_position_embeddings": 32768,
+        "rope_theta": 1000000.0,
+        "sliding_window": 32768,
+        "use_sliding_window": False,
+        "max_window_layers": 24,
+        "tie_word_embeddings": True,
+    },
+    "Phi-4-mini": {
+        "model_type": "phi3",
+        "hidden_size": 3072,
+        "intermediate_size": 8192,
+        "num_hidden_layers": 32,
+        "num_attention_heads": 24,
+        "num_key_value_heads": 8,
+        "vocab_size": 200064,
+        "max_position_embeddings": 131072,
+        "original_max_position_embeddings": 4096,
+        "partial_rotary_factor": 0.75,
+        "rope_theta": 10000.0,
+        # The real long factors rise from 1 to 47.77. They decide no size.
+        "rope_scaling": {"type": "longrope", "short_factor": [1.0] * 48, "long_factor": [32.0] * 48},
+        "sliding_window": 262144,
+        "attention_bias": False,
+        "mlp_bias": False,
+        "lm_head_bias": False,
+        "tie_word_embeddings": True,
+    },
+    "DeepSeek-V3": {
+        "model_type": "deepseek_v3",
+        "hidden_size": 7168,
+        "intermediate_size": 18432,
+        "moe_intermediate_size": 2048,
+        "num_hidden_layers": 61,
+        "num_nextn_predict_layers": 1,
+        "first_k_dense_replace": 3,
+        "moe_layer_freq": 1,
+        "num_attention_heads": 128,
+        "num_key_value_heads": 128,
+        "q_lora_rank": 1536,
+        "kv_lora_rank": 512,
+        "qk_nope_head_dim": 128,
+        "qk_rope_head_dim": 64,
+        "v_head_dim": 128,
+        "n_routed_experts": 256,
+        "n_shared_experts": 1,
+        "n_group": 8,
+        "topk_group": 4,
+        "num_experts_per_tok": 8,
+        "norm_topk_prob": True,
+        "routed_scaling_factor": 2.5,
+        "scoring_func": "sigmoid",
+        "topk_method": "noaux_tc",
+        "vocab_size": 129280,
+        "max_position_embeddings": 163840,
+        "rope_theta": 10000,
+        "rope_scaling": {
+            "type": "yarn",
+            "factor": 40,
+            "beta_fast": 32,
+            "beta_slow": 1,
+            "mscale": 1.0,
+            "mscale_all_dim": 1.0,
+            "original_max_position_embeddings": 4096,
+        },
+        "quantization_config": {
+            "quant_method": "fp8",
+            "fmt": "e4m3",
+            "activation_scheme": "dynamic",
+            "weight_block_size": [128, 128],
+        },
+        "tie_word_embeddings": False,
+    },
+}
+PARAMETERS = {
+    "Llama-3.3-70B": 70_553_706_496,
+    "Qwen2.5-Coder-0.5B": 494_032_768,
+    "Phi-4-mini": 3_836_021_760,
+    "DeepSeek-V3": 671_026_419_200,
+}
+
+# All that DeepSeek-V3's files hold: with its prediction layer, that layer's two copies, and FP8 scales.
+DEEPSEEK_TENSORS, DEEPSEEK_ELEMENTS = 91_991, 684_531_386_000
+
+
+def write_config(folder, name):
+    (folder / name).mkdir()
+    (folder / name / "config.json").write_text(json.dumps(CONFIGS[name] | {"torch_dtype": "bfloat16"}))
+    return str(folder / name)
+
+
+def deepseek_weights():
+    """The names and sizes in its files, scales aside."""
+    every_layer = {
+        "input_layernorm.weight": (7168,),
+        "post_attention_layernorm.weight": (7168,),
+        "self_attn.kv_a_layernorm.weight": (512,),
+        "self_attn.kv_a_proj_with_mqa.weight": (576, 7168),
+        "self_attn.kv_b_proj.weight": (32768, 512),
+        "self_attn.o_proj.weight": (7168, 16384),
+        "self_attn.q_a_layernorm.weight": (1536,),
+        "self_attn.q_a_proj.weight": (1536, 7168),
+        "self_attn.q_b_proj.weight": (24576, 1536),
+    }
+
+    def mlp(prefix, inner):
+        sizes = {"gate": (inner, 7168), "up": (inner, 7168), "down": (7168, inner)}
+        return {f"{prefix}.{name}_proj.weight": size for name, size in sizes.items()}
+
+    experts = {"mlp.gate.weight": (256, 7168), "mlp.gate.e_score_correction_bias": (256,)}
+    for name in ["shared_experts", *(f"experts.{index}" for index in range(256))]:
+        experts |= mlp(f"mlp.{name}", 2048)
+    table, norm = (129280, 7168), (7168,)
+    prediction = {"eh_proj": (7168, 14336), "embed_tokens": table, "shared_head.head": table}
+    prediction |= dict.fromkeys(["enorm", "hnorm", "shared_head.norm"], norm)
+
+    weights = {"model.embed_tokens.weight": table, "lm_head.weight": table, "model.norm.weight": norm}
+    weights |= {f"model.layers.61.{name}.weight": size for name, size in prediction.items()}
+    for index in range(62):
+        layer = every_layer | (mlp("mlp", 18432) if index < 3 else experts)
+        weights |= {f"model.layers.{index}.{name}": size for name, size in layer.items()}
+    return weights
