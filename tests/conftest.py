@@ -42,3 +42,11 @@ def small(tmp_path_factory):
 @pytest.fixture(scope="session")
 def predicting(tmp_path_factory):
     return architectures.write_predicting_deepseek(tmp_path_factory.mktemp("predicting"))
+
+
+def pytest_collection_modifyitems(items):
+    """Spread the longest tests out, or one worker is left to run them all at the end."""
+    longest = [item for item in items if item.get_closest_marker("long")]
+    items[:] = [item for item in items if item not in longest]
+    for index, item in enumerate(longest):
+        items.insert(index * len(items) // len(longest), item)

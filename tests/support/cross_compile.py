@@ -105,6 +105,8 @@ def resources(kernel):
 def main(capability):
     kernels, report = pretend(capability), []
     for name, (config, is_fp16, variants) in MODELS.items():
+        if name.startswith("heads of") and capability != 90:
+            continue  # These are no real model's shapes, and compiling is slow.
         config.num_hidden_layers, config.dtype = 1, torch.float16 if is_fp16 else torch.bfloat16
         for variant in variants:
             settings, known = EngineSettings(kv_blocks=512, **variant), set(kernels)

@@ -1,5 +1,7 @@
 """Rotary, the cache write and attention, against the reference, over a pool that starts full of NaN."""
 
+from itertools import product
+
 import pytest
 import torch
 
@@ -22,6 +24,7 @@ SHAPES = [
     {"heads": 1, "group": 4, "key_width": 128, "value_width": 128},
 ]
 SMALL = {"heads": 1, "group": 3, "key_width": 22, "value_width": 10, "block_size": 7}
+SHORTER = [(min(cached, 70), new, nodes) for cached, new, nodes in RAGGED]  # For the interpreter.
 
 
 def assert_attends(backend, shape, requests):
@@ -33,7 +36,7 @@ def assert_attends(backend, shape, requests):
 def test_prompts_decodes_and_trees_in_one_batch(shape, deterministic):
     # The interpreter is slow, so there each shape meets each type in only one of the modes.
     for fp16 in [False, True] if HAS_GPU else [deterministic == bool(shape["group"] % 2)]:
-        assert_attends(triton_backend(fp16, deterministic), shape, RAGGED)
+        assert_attends(triton_backend(fp16, deterministic), shape, RAGGED if HAS_GPU else SHORTER)
 
 
 @every_mode
@@ -69,8 +72,10 @@ def test_offsets_past_two_to_the_31():
     assert_near_reference(triton_backend(fp16=True), run)
 
 
-@every_type
-@pytest.mark.parametrize("prefix", [0, 58, 250, *[2040] * HAS_GPU])
+@pytest.mark.parametrize(
+    ("fp16", "prefix"),
+    [*product([False, True], [0, 58, 250, 2040])] if HAS_GPU else [(False, 0), (False, 58), (True, 250)],
+)
 def test_a_deterministic_node_gets_the_bits_of_the_same_token_in_a_prompt(fp16, prefix):
     shape = SHAPES[-1] | {"slots": 4096} if HAS_GPU else SMALL | {"slots": 350}
     model = attention_model(triton_backend(fp16, deterministic=True), **shape)

@@ -13,6 +13,7 @@ ROOT = Path(__file__).parents[2]
 SHARED_BYTES = {80: 163 * 1024, 90: 227 * 1024, 100: 227 * 1024}  # The most that one program can have.
 
 
+@pytest.mark.long
 @pytest.mark.timeout(600)
 @pytest.mark.parametrize("capability", SHARED_BYTES)
 def test_every_kernel_compiles_while_warming_up_and_fits_with_no_spill(capability):
