@@ -19,6 +19,34 @@ else:
 
 DESCRIPTOR: _descriptor.FileDescriptor
 
+class _ToolMode:
+    ValueType = _typing.NewType("ValueType", _builtins.int)
+    V: _TypeAlias = ValueType  # noqa: Y015
+
+class _ToolModeEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_ToolMode.ValueType], _builtins.type):
+    DESCRIPTOR: _descriptor.EnumDescriptor
+    TOOL_MODE_UNSPECIFIED: _ToolMode.ValueType  # 0
+    """As TOOL_MODE_AUTO, or as TOOL_MODE_REQUIRED beside a name."""
+    TOOL_MODE_AUTO: _ToolMode.ValueType  # 1
+    """It answers with text or with calls."""
+    TOOL_MODE_NONE: _ToolMode.ValueType  # 2
+    """It sees the tools, and answers with text."""
+    TOOL_MODE_REQUIRED: _ToolMode.ValueType  # 3
+    """It answers with calls alone."""
+
+class ToolMode(_ToolMode, metaclass=_ToolModeEnumTypeWrapper):
+    """Whether the model calls tools."""
+
+TOOL_MODE_UNSPECIFIED: ToolMode.ValueType  # 0
+"""As TOOL_MODE_AUTO, or as TOOL_MODE_REQUIRED beside a name."""
+TOOL_MODE_AUTO: ToolMode.ValueType  # 1
+"""It answers with text or with calls."""
+TOOL_MODE_NONE: ToolMode.ValueType  # 2
+"""It sees the tools, and answers with text."""
+TOOL_MODE_REQUIRED: ToolMode.ValueType  # 3
+"""It answers with calls alone."""
+Global___ToolMode: _TypeAlias = ToolMode  # noqa: Y015
+
 class _FinishReason:
     ValueType = _typing.NewType("ValueType", _builtins.int)
     V: _TypeAlias = ValueType  # noqa: Y015
@@ -32,7 +60,7 @@ class _FinishReasonEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_FinishRe
     FINISH_REASON_LENGTH: _FinishReason.ValueType  # 2
     """It reached max_output_tokens or the end of the context."""
     FINISH_REASON_TOOL_CALLS: _FinishReason.ValueType  # 3
-    """The model called tools. No request can offer tools yet."""
+    """The model called tools."""
 
 class FinishReason(_FinishReason, metaclass=_FinishReasonEnumTypeWrapper):
     """Why an output ended."""
@@ -44,7 +72,7 @@ FINISH_REASON_STOP: FinishReason.ValueType  # 1
 FINISH_REASON_LENGTH: FinishReason.ValueType  # 2
 """It reached max_output_tokens or the end of the context."""
 FINISH_REASON_TOOL_CALLS: FinishReason.ValueType  # 3
-"""The model called tools. No request can offer tools yet."""
+"""The model called tools."""
 Global___FinishReason: _TypeAlias = FinishReason  # noqa: Y015
 
 @_typing.final
@@ -147,6 +175,8 @@ class InferenceSessionContext(_message.Message):
     SHARED_PREFIX_KEY_FIELD_NUMBER: _builtins.int
     CACHE_SALT_FIELD_NUMBER: _builtins.int
     MAX_LOOKAHEAD_K_FIELD_NUMBER: _builtins.int
+    TOOLS_FIELD_NUMBER: _builtins.int
+    TOOL_CHOICE_FIELD_NUMBER: _builtins.int
     session_id: _builtins.str
     """A label for the server's logs. It need not be unique."""
     prompt: _builtins.str
@@ -179,6 +209,14 @@ class InferenceSessionContext(_message.Message):
     def sampling(self) -> Global___SamplingParams:
         """How tokens are picked, and when to stop."""
 
+    @_builtins.property
+    def tools(self) -> _containers.RepeatedCompositeFieldContainer[Global___ToolDefinition]:
+        """Functions that the model may call. They need messages."""
+
+    @_builtins.property
+    def tool_choice(self) -> Global___ToolChoice:
+        """Whether the model must call one. Unset: it decides."""
+
     def __init__(
         self,
         *,
@@ -192,10 +230,12 @@ class InferenceSessionContext(_message.Message):
         shared_prefix_key: _builtins.str = ...,
         cache_salt: _builtins.str = ...,
         max_lookahead_k: _builtins.int | None = ...,
+        tools: _abc.Iterable[Global___ToolDefinition] | None = ...,
+        tool_choice: Global___ToolChoice | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_max_lookahead_k", b"_max_lookahead_k", "_max_output_tokens", b"_max_output_tokens", "max_lookahead_k", b"max_lookahead_k", "max_output_tokens", b"max_output_tokens", "sampling", b"sampling"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_max_lookahead_k", b"_max_lookahead_k", "_max_output_tokens", b"_max_output_tokens", "max_lookahead_k", b"max_lookahead_k", "max_output_tokens", b"max_output_tokens", "sampling", b"sampling", "tool_choice", b"tool_choice"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_max_lookahead_k", b"_max_lookahead_k", "_max_output_tokens", b"_max_output_tokens", "cache_salt", b"cache_salt", "generated_tokens", b"generated_tokens", "max_lookahead_k", b"max_lookahead_k", "max_output_tokens", b"max_output_tokens", "messages", b"messages", "prompt", b"prompt", "prompt_tokens", b"prompt_tokens", "sampling", b"sampling", "session_id", b"session_id", "shared_prefix_key", b"shared_prefix_key"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_max_lookahead_k", b"_max_lookahead_k", "_max_output_tokens", b"_max_output_tokens", "cache_salt", b"cache_salt", "generated_tokens", b"generated_tokens", "max_lookahead_k", b"max_lookahead_k", "max_output_tokens", b"max_output_tokens", "messages", b"messages", "prompt", b"prompt", "prompt_tokens", b"prompt_tokens", "sampling", b"sampling", "session_id", b"session_id", "shared_prefix_key", b"shared_prefix_key", "tool_choice", b"tool_choice", "tools", b"tools"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__max_lookahead_k: _TypeAlias = _typing.Literal["max_lookahead_k"]  # noqa: Y015
     _WhichOneofArgType__max_lookahead_k: _TypeAlias = _typing.Literal["_max_lookahead_k", b"_max_lookahead_k"]  # noqa: Y015
@@ -216,28 +256,130 @@ class PromptMessage(_message.Message):
 
     ROLE_FIELD_NUMBER: _builtins.int
     CONTENT_FIELD_NUMBER: _builtins.int
+    TOOL_CALLS_FIELD_NUMBER: _builtins.int
+    TOOL_CALL_ID_FIELD_NUMBER: _builtins.int
     role: _builtins.str
     """One of system, developer, user, assistant and tool."""
     content: _builtins.str
     """The turn's text. Anything in it that looks like a special token or a template stays text."""
+    tool_call_id: _builtins.str
+    """In a tool's turn, whose content is a result: the id of the earlier call that it answers."""
+    @_builtins.property
+    def tool_calls(self) -> _containers.RepeatedCompositeFieldContainer[Global___ToolCall]:
+        """In an assistant's turn: the calls that it made."""
+
     def __init__(
         self,
         *,
         role: _builtins.str = ...,
         content: _builtins.str = ...,
+        tool_calls: _abc.Iterable[Global___ToolCall] | None = ...,
+        tool_call_id: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["content", b"content", "role", b"role"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["content", b"content", "role", b"role", "tool_call_id", b"tool_call_id", "tool_calls", b"tool_calls"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___PromptMessage: _TypeAlias = PromptMessage  # noqa: Y015
 
 @_typing.final
+class ToolDefinition(_message.Message):
+    """A function that the caller can run."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    NAME_FIELD_NUMBER: _builtins.int
+    DESCRIPTION_FIELD_NUMBER: _builtins.int
+    PARAMETERS_FIELD_NUMBER: _builtins.int
+    name: _builtins.str
+    """From 1 to 128 ASCII letters, digits, dots, hyphens and underscores. Unique within a request."""
+    description: _builtins.str
+    """What it does, for the model to read."""
+    parameters: _builtins.str
+    """The JSON schema of its arguments, which are an object. Empty: it takes none."""
+    def __init__(
+        self,
+        *,
+        name: _builtins.str = ...,
+        description: _builtins.str = ...,
+        parameters: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["description", b"description", "name", b"name", "parameters", b"parameters"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ToolDefinition: _TypeAlias = ToolDefinition  # noqa: Y015
+
+@_typing.final
+class ToolChoice(_message.Message):
+    """What the model may do with the tools."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    MODE_FIELD_NUMBER: _builtins.int
+    NAME_FIELD_NUMBER: _builtins.int
+    SINGLE_CALL_FIELD_NUMBER: _builtins.int
+    mode: Global___ToolMode.ValueType
+    """Whether it may, must or must not call."""
+    name: _builtins.str
+    """If set, it must call this tool, once."""
+    single_call: _builtins.bool
+    """Allow at most one call in the answer."""
+    def __init__(
+        self,
+        *,
+        mode: Global___ToolMode.ValueType = ...,
+        name: _builtins.str = ...,
+        single_call: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["mode", b"mode", "name", b"name", "single_call", b"single_call"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ToolChoice: _TypeAlias = ToolChoice  # noqa: Y015
+
+@_typing.final
+class ToolCall(_message.Message):
+    """A call of a tool."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    ID_FIELD_NUMBER: _builtins.int
+    NAME_FIELD_NUMBER: _builtins.int
+    ARGUMENTS_FIELD_NUMBER: _builtins.int
+    id: _builtins.str
+    """Ties the result to the call. The server derives it from the prompt and the seed."""
+    name: _builtins.str
+    """The tool."""
+    arguments: _builtins.str
+    """A JSON object. In a reply it always fits the tool's parameters."""
+    def __init__(
+        self,
+        *,
+        id: _builtins.str = ...,
+        name: _builtins.str = ...,
+        arguments: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["arguments", b"arguments", "id", b"id", "name", b"name"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ToolCall: _TypeAlias = ToolCall  # noqa: Y015
+
+@_typing.final
 class SamplingParams(_message.Message):
     """Sampling and stopping. Unset temperature, top_p, top_k, min_p and repetition_penalty take the model's
-    generation_config. They apply in this order: penalties and bias, temperature, top_k, top_p, min_p.
+    generation_config. They apply in this order: penalties and bias, the constraint, temperature, top_k,
+    top_p, min_p. The constraint is at most one of json_schema, regex and grammar. It governs the answer's
+    text, and not tool calls.
     """
 
     DESCRIPTOR: _descriptor.Descriptor
@@ -275,6 +417,9 @@ class SamplingParams(_message.Message):
     STOP_TOKEN_IDS_FIELD_NUMBER: _builtins.int
     IGNORE_EOS_FIELD_NUMBER: _builtins.int
     LOGPROBS_FIELD_NUMBER: _builtins.int
+    JSON_SCHEMA_FIELD_NUMBER: _builtins.int
+    REGEX_FIELD_NUMBER: _builtins.int
+    GRAMMAR_FIELD_NUMBER: _builtins.int
     temperature: _builtins.float
     """From 0 to 100; 0 is greedy."""
     top_p: _builtins.float
@@ -297,6 +442,12 @@ class SamplingParams(_message.Message):
     """Carry on past the model's end-of-sequence tokens."""
     logprobs: _builtins.int
     """If set, each chunk has its token's log probability, and this many top_logprobs."""
+    json_schema: _builtins.str
+    """The answer is JSON that fits this schema. "{}" allows any JSON."""
+    regex: _builtins.str
+    """The whole answer matches this regular expression, in the syntax of Rust's regex crate."""
+    grammar: _builtins.str
+    """The answer follows this grammar, in llguidance's dialect of Lark."""
     @_builtins.property
     def logit_bias(self) -> _containers.ScalarMap[_builtins.int, _builtins.float]:
         """Added to the logits of these token ids. Each from -100 to 100."""
@@ -325,19 +476,28 @@ class SamplingParams(_message.Message):
         stop_token_ids: _abc.Iterable[_builtins.int] | None = ...,
         ignore_eos: _builtins.bool = ...,
         logprobs: _builtins.int | None = ...,
+        json_schema: _builtins.str | None = ...,
+        regex: _builtins.str | None = ...,
+        grammar: _builtins.str | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_frequency_penalty", b"_frequency_penalty", "_logprobs", b"_logprobs", "_min_p", b"_min_p", "_presence_penalty", b"_presence_penalty", "_repetition_penalty", b"_repetition_penalty", "_seed", b"_seed", "_temperature", b"_temperature", "_top_k", b"_top_k", "_top_p", b"_top_p", "frequency_penalty", b"frequency_penalty", "logprobs", b"logprobs", "min_p", b"min_p", "presence_penalty", b"presence_penalty", "repetition_penalty", b"repetition_penalty", "seed", b"seed", "temperature", b"temperature", "top_k", b"top_k", "top_p", b"top_p"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_frequency_penalty", b"_frequency_penalty", "_grammar", b"_grammar", "_json_schema", b"_json_schema", "_logprobs", b"_logprobs", "_min_p", b"_min_p", "_presence_penalty", b"_presence_penalty", "_regex", b"_regex", "_repetition_penalty", b"_repetition_penalty", "_seed", b"_seed", "_temperature", b"_temperature", "_top_k", b"_top_k", "_top_p", b"_top_p", "frequency_penalty", b"frequency_penalty", "grammar", b"grammar", "json_schema", b"json_schema", "logprobs", b"logprobs", "min_p", b"min_p", "presence_penalty", b"presence_penalty", "regex", b"regex", "repetition_penalty", b"repetition_penalty", "seed", b"seed", "temperature", b"temperature", "top_k", b"top_k", "top_p", b"top_p"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_frequency_penalty", b"_frequency_penalty", "_logprobs", b"_logprobs", "_min_p", b"_min_p", "_presence_penalty", b"_presence_penalty", "_repetition_penalty", b"_repetition_penalty", "_seed", b"_seed", "_temperature", b"_temperature", "_top_k", b"_top_k", "_top_p", b"_top_p", "frequency_penalty", b"frequency_penalty", "ignore_eos", b"ignore_eos", "logit_bias", b"logit_bias", "logprobs", b"logprobs", "min_p", b"min_p", "presence_penalty", b"presence_penalty", "repetition_penalty", b"repetition_penalty", "seed", b"seed", "stop", b"stop", "stop_token_ids", b"stop_token_ids", "temperature", b"temperature", "top_k", b"top_k", "top_p", b"top_p"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_frequency_penalty", b"_frequency_penalty", "_grammar", b"_grammar", "_json_schema", b"_json_schema", "_logprobs", b"_logprobs", "_min_p", b"_min_p", "_presence_penalty", b"_presence_penalty", "_regex", b"_regex", "_repetition_penalty", b"_repetition_penalty", "_seed", b"_seed", "_temperature", b"_temperature", "_top_k", b"_top_k", "_top_p", b"_top_p", "frequency_penalty", b"frequency_penalty", "grammar", b"grammar", "ignore_eos", b"ignore_eos", "json_schema", b"json_schema", "logit_bias", b"logit_bias", "logprobs", b"logprobs", "min_p", b"min_p", "presence_penalty", b"presence_penalty", "regex", b"regex", "repetition_penalty", b"repetition_penalty", "seed", b"seed", "stop", b"stop", "stop_token_ids", b"stop_token_ids", "temperature", b"temperature", "top_k", b"top_k", "top_p", b"top_p"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__frequency_penalty: _TypeAlias = _typing.Literal["frequency_penalty"]  # noqa: Y015
     _WhichOneofArgType__frequency_penalty: _TypeAlias = _typing.Literal["_frequency_penalty", b"_frequency_penalty"]  # noqa: Y015
+    _WhichOneofReturnType__grammar: _TypeAlias = _typing.Literal["grammar"]  # noqa: Y015
+    _WhichOneofArgType__grammar: _TypeAlias = _typing.Literal["_grammar", b"_grammar"]  # noqa: Y015
+    _WhichOneofReturnType__json_schema: _TypeAlias = _typing.Literal["json_schema"]  # noqa: Y015
+    _WhichOneofArgType__json_schema: _TypeAlias = _typing.Literal["_json_schema", b"_json_schema"]  # noqa: Y015
     _WhichOneofReturnType__logprobs: _TypeAlias = _typing.Literal["logprobs"]  # noqa: Y015
     _WhichOneofArgType__logprobs: _TypeAlias = _typing.Literal["_logprobs", b"_logprobs"]  # noqa: Y015
     _WhichOneofReturnType__min_p: _TypeAlias = _typing.Literal["min_p"]  # noqa: Y015
     _WhichOneofArgType__min_p: _TypeAlias = _typing.Literal["_min_p", b"_min_p"]  # noqa: Y015
     _WhichOneofReturnType__presence_penalty: _TypeAlias = _typing.Literal["presence_penalty"]  # noqa: Y015
     _WhichOneofArgType__presence_penalty: _TypeAlias = _typing.Literal["_presence_penalty", b"_presence_penalty"]  # noqa: Y015
+    _WhichOneofReturnType__regex: _TypeAlias = _typing.Literal["regex"]  # noqa: Y015
+    _WhichOneofArgType__regex: _TypeAlias = _typing.Literal["_regex", b"_regex"]  # noqa: Y015
     _WhichOneofReturnType__repetition_penalty: _TypeAlias = _typing.Literal["repetition_penalty"]  # noqa: Y015
     _WhichOneofArgType__repetition_penalty: _TypeAlias = _typing.Literal["_repetition_penalty", b"_repetition_penalty"]  # noqa: Y015
     _WhichOneofReturnType__seed: _TypeAlias = _typing.Literal["seed"]  # noqa: Y015
@@ -351,11 +511,17 @@ class SamplingParams(_message.Message):
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__frequency_penalty) -> _WhichOneofReturnType__frequency_penalty | None: ...
     @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__grammar) -> _WhichOneofReturnType__grammar | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__json_schema) -> _WhichOneofReturnType__json_schema | None: ...
+    @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__logprobs) -> _WhichOneofReturnType__logprobs | None: ...
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__min_p) -> _WhichOneofReturnType__min_p | None: ...
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__presence_penalty) -> _WhichOneofReturnType__presence_penalty | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__regex) -> _WhichOneofReturnType__regex | None: ...
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__repetition_penalty) -> _WhichOneofReturnType__repetition_penalty | None: ...
     @_typing.overload
@@ -384,6 +550,7 @@ class TokenChunk(_message.Message):
     SEED_FIELD_NUMBER: _builtins.int
     FINISH_REASON_FIELD_NUMBER: _builtins.int
     USAGE_FIELD_NUMBER: _builtins.int
+    TOOL_CALLS_FIELD_NUMBER: _builtins.int
     token_id: _builtins.int
     """Absent only when generated_tokens had already ended the output."""
     text: _builtins.str
@@ -410,6 +577,10 @@ class TokenChunk(_message.Message):
     def usage(self) -> Global___Usage:
         """On the last chunk: what the call took."""
 
+    @_builtins.property
+    def tool_calls(self) -> _containers.RepeatedCompositeFieldContainer[Global___ToolCall]:
+        """With the last token: the calls that the model completed. They are not sent as text."""
+
     def __init__(
         self,
         *,
@@ -422,10 +593,11 @@ class TokenChunk(_message.Message):
         seed: _builtins.int | None = ...,
         finish_reason: Global___FinishReason.ValueType = ...,
         usage: Global___Usage | None = ...,
+        tool_calls: _abc.Iterable[Global___ToolCall] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_logprob", b"_logprob", "_seed", b"_seed", "_token_id", b"_token_id", "logprob", b"logprob", "seed", b"seed", "token_id", b"token_id", "usage", b"usage"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_logprob", b"_logprob", "_seed", b"_seed", "_token_id", b"_token_id", "finish_reason", b"finish_reason", "is_speculative_accepted", b"is_speculative_accepted", "latency_ms", b"latency_ms", "logprob", b"logprob", "seed", b"seed", "text", b"text", "token_id", b"token_id", "top_logprobs", b"top_logprobs", "usage", b"usage"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_logprob", b"_logprob", "_seed", b"_seed", "_token_id", b"_token_id", "finish_reason", b"finish_reason", "is_speculative_accepted", b"is_speculative_accepted", "latency_ms", b"latency_ms", "logprob", b"logprob", "seed", b"seed", "text", b"text", "token_id", b"token_id", "tool_calls", b"tool_calls", "top_logprobs", b"top_logprobs", "usage", b"usage"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__logprob: _TypeAlias = _typing.Literal["logprob"]  # noqa: Y015
     _WhichOneofArgType__logprob: _TypeAlias = _typing.Literal["_logprob", b"_logprob"]  # noqa: Y015
@@ -571,6 +743,7 @@ class VerificationResult(_message.Message):
     SEED_FIELD_NUMBER: _builtins.int
     TEXT_FIELD_NUMBER: _builtins.int
     USAGE_FIELD_NUMBER: _builtins.int
+    TOOL_CALLS_FIELD_NUMBER: _builtins.int
     corrected_token: _builtins.int
     """The target's own token after those. Absent if the output ended before it."""
     speculative_accepted_count: _builtins.int
@@ -595,6 +768,10 @@ class VerificationResult(_message.Message):
     def usage(self) -> Global___Usage:
         """What the call took."""
 
+    @_builtins.property
+    def tool_calls(self) -> _containers.RepeatedCompositeFieldContainer[Global___ToolCall]:
+        """The calls that a stream would have sent with these tokens."""
+
     def __init__(
         self,
         *,
@@ -607,10 +784,11 @@ class VerificationResult(_message.Message):
         seed: _builtins.int = ...,
         text: _builtins.str = ...,
         usage: Global___Usage | None = ...,
+        tool_calls: _abc.Iterable[Global___ToolCall] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_corrected_token", b"_corrected_token", "corrected_token", b"corrected_token", "usage", b"usage"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_corrected_token", b"_corrected_token", "acceptance_mask", b"acceptance_mask", "accepted_tokens", b"accepted_tokens", "completed_sequence", b"completed_sequence", "corrected_token", b"corrected_token", "finish_reason", b"finish_reason", "seed", b"seed", "speculative_accepted_count", b"speculative_accepted_count", "text", b"text", "usage", b"usage"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_corrected_token", b"_corrected_token", "acceptance_mask", b"acceptance_mask", "accepted_tokens", b"accepted_tokens", "completed_sequence", b"completed_sequence", "corrected_token", b"corrected_token", "finish_reason", b"finish_reason", "seed", b"seed", "speculative_accepted_count", b"speculative_accepted_count", "text", b"text", "tool_calls", b"tool_calls", "usage", b"usage"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__corrected_token: _TypeAlias = _typing.Literal["corrected_token"]  # noqa: Y015
     _WhichOneofArgType__corrected_token: _TypeAlias = _typing.Literal["_corrected_token", b"_corrected_token"]  # noqa: Y015
@@ -626,21 +804,27 @@ class TokenizeRequest(_message.Message):
 
     TEXT_FIELD_NUMBER: _builtins.int
     MESSAGES_FIELD_NUMBER: _builtins.int
+    TOOLS_FIELD_NUMBER: _builtins.int
     text: _builtins.str
     """Raw text, encoded as InferenceSessionContext.prompt is."""
     @_builtins.property
     def messages(self) -> _containers.RepeatedCompositeFieldContainer[Global___PromptMessage]:
         """A conversation, encoded as InferenceSessionContext.messages is."""
 
+    @_builtins.property
+    def tools(self) -> _containers.RepeatedCompositeFieldContainer[Global___ToolDefinition]:
+        """The tools that the conversation offers."""
+
     def __init__(
         self,
         *,
         text: _builtins.str = ...,
         messages: _abc.Iterable[Global___PromptMessage] | None = ...,
+        tools: _abc.Iterable[Global___ToolDefinition] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["messages", b"messages", "text", b"text"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["messages", b"messages", "text", b"text", "tools", b"tools"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -753,6 +937,7 @@ class ModelInfo(_message.Message):
     SPECULATION_FIELD_NUMBER: _builtins.int
     HAS_CHAT_TEMPLATE_FIELD_NUMBER: _builtins.int
     VERSION_FIELD_NUMBER: _builtins.int
+    TOOL_FORMAT_FIELD_NUMBER: _builtins.int
     model: _builtins.str
     """The target, as the server was given it."""
     draft_model: _builtins.str
@@ -773,6 +958,10 @@ class ModelInfo(_message.Message):
     """Whether the model takes messages."""
     version: _builtins.str
     """The server's release."""
+    tool_format: _builtins.str
+    """How the model writes tool calls: llama, qwen, phi or deepseek; described if its template knows no
+    tools; empty if it has no template.
+    """
     @_builtins.property
     def limits(self) -> Global___Limits:
         """The limits on a request."""
@@ -790,10 +979,11 @@ class ModelInfo(_message.Message):
         speculation: _builtins.str = ...,
         has_chat_template: _builtins.bool = ...,
         version: _builtins.str = ...,
+        tool_format: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["limits", b"limits"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["arithmetic", b"arithmetic", "backend", b"backend", "context_length", b"context_length", "draft_model", b"draft_model", "has_chat_template", b"has_chat_template", "limits", b"limits", "model", b"model", "speculation", b"speculation", "version", b"version", "vocabulary_size", b"vocabulary_size"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["arithmetic", b"arithmetic", "backend", b"backend", "context_length", b"context_length", "draft_model", b"draft_model", "has_chat_template", b"has_chat_template", "limits", b"limits", "model", b"model", "speculation", b"speculation", "tool_format", b"tool_format", "version", b"version", "vocabulary_size", b"vocabulary_size"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -819,10 +1009,13 @@ class Limits(_message.Message):
     MAX_REQUEST_BYTES_FIELD_NUMBER: _builtins.int
     MAX_RUNNING_FIELD_NUMBER: _builtins.int
     MAX_WAITING_FIELD_NUMBER: _builtins.int
+    MAX_CONSTRAINT_BYTES_FIELD_NUMBER: _builtins.int
+    MAX_JSON_DEPTH_FIELD_NUMBER: _builtins.int
+    MAX_TOOLS_FIELD_NUMBER: _builtins.int
     cache_tokens: _builtins.int
     """Slots in the cache. A prompt and its max_output_tokens must fit."""
     max_prompt_bytes: _builtins.int
-    """UTF-8 bytes in a prompt, or in the content of all messages."""
+    """UTF-8 bytes in a prompt, or in all messages with their calls."""
     max_messages: _builtins.int
     """Messages in a conversation."""
     max_stop_strings: _builtins.int
@@ -847,6 +1040,12 @@ class Limits(_message.Message):
     """Requests that run at once."""
     max_waiting: _builtins.int
     """Requests that may wait beside those. One more is refused with RESOURCE_EXHAUSTED."""
+    max_constraint_bytes: _builtins.int
+    """UTF-8 bytes in json_schema, regex or grammar, and in all tools together."""
+    max_json_depth: _builtins.int
+    """How deep objects and arrays may nest in a schema, or in a call's arguments."""
+    max_tools: _builtins.int
+    """Entries in tools, and in one message's tool_calls."""
     def __init__(
         self,
         *,
@@ -864,10 +1063,13 @@ class Limits(_message.Message):
         max_request_bytes: _builtins.int = ...,
         max_running: _builtins.int = ...,
         max_waiting: _builtins.int = ...,
+        max_constraint_bytes: _builtins.int = ...,
+        max_json_depth: _builtins.int = ...,
+        max_tools: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cache_tokens", b"cache_tokens", "max_candidates", b"max_candidates", "max_label_bytes", b"max_label_bytes", "max_logit_biases", b"max_logit_biases", "max_logprobs", b"max_logprobs", "max_lookahead_k", b"max_lookahead_k", "max_messages", b"max_messages", "max_prompt_bytes", b"max_prompt_bytes", "max_request_bytes", b"max_request_bytes", "max_running", b"max_running", "max_stop_bytes", b"max_stop_bytes", "max_stop_strings", b"max_stop_strings", "max_stop_token_ids", b"max_stop_token_ids", "max_waiting", b"max_waiting"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cache_tokens", b"cache_tokens", "max_candidates", b"max_candidates", "max_constraint_bytes", b"max_constraint_bytes", "max_json_depth", b"max_json_depth", "max_label_bytes", b"max_label_bytes", "max_logit_biases", b"max_logit_biases", "max_logprobs", b"max_logprobs", "max_lookahead_k", b"max_lookahead_k", "max_messages", b"max_messages", "max_prompt_bytes", b"max_prompt_bytes", "max_request_bytes", b"max_request_bytes", "max_running", b"max_running", "max_stop_bytes", b"max_stop_bytes", "max_stop_strings", b"max_stop_strings", "max_stop_token_ids", b"max_stop_token_ids", "max_tools", b"max_tools", "max_waiting", b"max_waiting"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
