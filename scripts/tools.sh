@@ -3,14 +3,29 @@
 set -euo pipefail
 
 # Each entry is a program and its packages. The clang tools are pinned because each release formats
-# and warns a little differently, and clang-tidy needs the headers of clang and of its OpenMP.
+# and warns a little differently, and clang-tidy needs the headers of clang and of its OpenMP. protoc and
+# its plugin are pinned because the C# that they write is committed.
+protoc_version=35.1
 wanted=(buf:buf grpcurl:grpcurl prometheus:prometheus shellcheck:shellcheck
-  clang-format:clang-format=22 "clang-tidy:clang-tools=22 clang-22 llvm-openmp")
+  clang-format:clang-format=22 "clang-tidy:clang-tools=22 clang-22 llvm-openmp"
+  "dotnet:dotnet-sdk=10 dotnet-aspnetcore=10" "protoc:libprotobuf=7.$protoc_version libgrpc=1.83.1")
+
+# The scripts that run dotnet and protoc prefer those in .tools, so a wrong release on PATH does no harm.
+is_usable() {
+  case $1 in
+    dotnet) [[ $(scripts/dotnet.sh --list-sdks) =~ (^|$'\n')10\. ]] ;;
+    protoc)
+      local PATH=$PWD/.tools/bin:$PATH
+      [ "$(protoc --version)" = "libprotoc $protoc_version" ] && command -v grpc_csharp_plugin
+      ;;
+    *) command -v "$1" ;;
+  esac
+}
 
 programs=()
 packages=()
 for entry in "${wanted[@]}"; do
-  if ! command -v "${entry%%:*}" >/dev/null; then
+  if ! is_usable "${entry%%:*}" &>/dev/null; then
     programs+=("${entry%%:*}")
     read -ra names <<<"${entry#*:}"
     packages+=("${names[@]}")
