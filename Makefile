@@ -5,11 +5,14 @@ BIN := .venv/bin
 export PATH := $(PATH):$(CURDIR)/.tools/bin
 
 NATIVE := $(shell find kernels -name '*.cpp' -o -name '*.h')
+CSHARP_STUBS := clients/dotnet/src/Draftline.Client/Generated
 PIP := $(BIN)/pip install --constraint constraints.txt
+DOTNET_FORMAT := scripts/dotnet.sh format whitespace clients/dotnet --folder
 # Workers share the cores, so a thread that waits must not spin.
 PYTEST := OMP_WAIT_POLICY=passive $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist worksteal
 
-.PHONY: install serve test lint format proto proto-check triton-check gpu-check bench tools clean
+.PHONY: install serve test lint format proto proto-check triton-check dotnet-check dotnet-lint \
+	gpu-check bench tools clean
 
 install: .venv/installed
 
@@ -23,6 +26,17 @@ test: lint
 triton-check: install .venv/dev-installed
 	$(PYTEST) tests/triton $(ARGS)
 
+# Part of `test`. It covers the whole package only where NuGet answers, or NUGET_FEED names another feed.
+dotnet-check: install .venv/dev-installed dotnet-lint
+	$(PYTEST) tests/dotnet $(ARGS)
+
+# The analyzers and the rules of style run in the build.
+dotnet-lint: tools
+	@rm -rf build/csharp-stubs && scripts/dotnet-stubs.sh build/csharp-stubs
+	@diff -ru $(CSHARP_STUBS) build/csharp-stubs \
+		|| { echo 'The C# stubs are out of date: run `make proto`.' >&2; exit 1; }
+	$(DOTNET_FORMAT) --verify-no-changes
+
 # Installs nothing, since GPU machines often have no network. It needs PyTorch with CUDA, Triton,
 # transformers, pytest and hypothesis: in .venv, or else in $(PYTHON).
 gpu-check:
@@ -32,7 +46,7 @@ gpu-check:
 bench: install .venv/bench-installed .peers/installed
 	$(BIN)/python benchmarks/bench.py $(ARGS)
 
-lint: install .venv/dev-installed tools proto-check
+lint: install .venv/dev-installed tools proto-check dotnet-lint
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
@@ -48,9 +62,11 @@ format: .venv/dev-installed tools
 	$(BIN)/ruff format .
 	buf format --write protos
 	clang-format -i $(NATIVE)
+	$(DOTNET_FORMAT)
 
-proto: .venv/dev-installed
+proto: .venv/dev-installed tools
 	scripts/stubs.sh server
+	scripts/dotnet-stubs.sh $(CSHARP_STUBS)
 
 proto-check: .venv/dev-installed
 	@rm -rf build/stubs && scripts/stubs.sh build/stubs

@@ -1,0 +1,7 @@
+namespace Draftline.Client;
+
+/// <summary>A function that the caller can run.</summary>
+/// <param name="Name">From 1 to 128 ASCII letters, digits, dots, hyphens and underscores.</param>
+/// <param name="Description">What it does, for the model to read.</param>
+/// <param name="Parameters">The JSON schema of its arguments, an object. Null: it takes none.</param>
+public sealed record ToolDefinition(string Name, string? Description = null, string? Parameters = null);

@@ -1,0 +1,79 @@
+using System.Runtime.CompilerServices;
+using Grpc.Core;
+using Grpc.Net.Client;
+using Microsoft.Extensions.Logging;
+
+namespace Draftline.Client;
+
+internal delegate AsyncUnaryCall<TReply> UnaryRpc<TRequest, TReply>(TRequest request, CallOptions options);
+
+/// <summary>Makes one attempt at a call, and fails in this package's own terms.</summary>
+internal sealed class GrpcTransport : IDisposable
+{
+    private readonly ReplicaWatcher _watcher;
+    private readonly GrpcChannel _channel;
+    private readonly Func<CancellationToken, ValueTask<string>>? _token;
+
+    public GrpcTransport(DraftlineOptions options, ILoggerFactory loggerFactory)
+    {
+        _watcher = new ReplicaWatcher(options.KeepAlive);
+        _channel = Channels.Open(options, _watcher, loggerFactory);
+        _token = options.BearerToken is { } token ? _ => new(token) : options.BearerTokenProvider;
+        Stub = new(_channel);
+    }
+
+    public V1.InferenceService.InferenceServiceClient Stub { get; }
+
+    public async Task<TReply> CallAsync<TRequest, TReply>(
+        UnaryRpc<TRequest, TReply> rpc, TRequest request, DateTimeOffset? deadline, CancellationToken ct)
+    {
+        using var call = rpc(request, await OptionsAsync(deadline, ct).ConfigureAwait(false));
+        return await Failures.TranslateAsync(call.ResponseAsync, ct).ConfigureAwait(false);
+    }
+
+    public async IAsyncEnumerable<TokenChunk> StreamAsync(
+        InferenceSessionContext context, [EnumeratorCancellation] CancellationToken ct)
+    {
+        var options = await OptionsAsync(context.Deadline, ct).ConfigureAwait(false);
+        // Disposing the call is what stops the server when the caller leaves its loop.
+        using var call = Stub.StreamInference(new() { Context = context.ToWire() }, options);
+        Metadata? headers = null;
+        while (await MoveNextAsync(call.ResponseStream, headers, ct).ConfigureAwait(false))
+        {
+            headers ??= await Failures.TranslateAsync(call.ResponseHeadersAsync, ct).ConfigureAwait(false);
+            yield return call.ResponseStream.Current.FromWire();
+        }
+    }
+
+    public void Dispose() => _channel.Dispose();
+
+    private async ValueTask<bool> MoveNextAsync(
+        IAsyncStreamReader<V1.TokenChunk> chunks, Metadata? headers, CancellationToken ct)
+    {
+        try
+        {
+            return await Failures.TranslateAsync(chunks.MoveNext(ct), ct).ConfigureAwait(false);
+        }
+        catch (DraftlineException failure) when (failure.IsTransient && headers is not null)
+        {
+            _watcher.NoteBreak(headers, failure);
+            throw;
+        }
+    }
+
+    private async ValueTask<CallOptions> OptionsAsync(DateTimeOffset? deadline, CancellationToken ct)
+    {
+        ct.ThrowIfCancellationRequested();
+        Metadata? headers = null;
+        if (_token is not null)
+        {
+            var token = await _token(ct).ConfigureAwait(false);
+            headers = DraftlineOptionsValidator.IsToken(token)
+                ? [new("authorization", $"Bearer {token}")]
+                : throw new InvalidOperationException(
+                    "BearerTokenProvider must return printable ASCII with no space or line break.");
+        }
+
+        return new CallOptions(headers, deadline?.UtcDateTime, ct);
+    }
+}
