@@ -23,7 +23,7 @@ ROOT = Path(__file__).parents[2]
 CLIENT = ROOT / "clients/dotnet"
 DOTNET = ROOT / "scripts/dotnet.sh"
 
-# A folder or a URL that stands in for the sources in NuGet's own configuration.
+# An absolute path or a URL that stands in for the sources in NuGet's own configuration.
 FEED = os.environ.get("NUGET_FEED")
 PROBE_SECONDS = 20
 
