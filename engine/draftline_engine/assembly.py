@@ -18,9 +18,10 @@ from draftline_engine.speculation.drafter import Drafter
 from draftline_engine.speculation.ngrams import NgramDrafter
 from draftline_engine.speculation.prediction import PredictionDrafter
 from draftline_engine.speculation.speculator import Speculator
-from draftline_engine.speculation.states import STEADY_ROWS, Handover, PagedStates
+from draftline_engine.speculation.states import Handover, PagedStates
 from draftline_engine.text.bridge import Bridge
 from draftline_kernels import Backend, create_backend
+from draftline_kernels.backend import STEADY_ROWS
 from draftline_kernels.host import trim_heap, usable_cores
 
 MOST_CATCH_UP_CHUNKS = 8  # A draft model reads as many prompt budgets in a step as it is times smaller.

@@ -1,18 +1,15 @@
 """What the models will take on each device, from their configs alone."""
 
-from __future__ import annotations
-
+from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 from draftline_engine.errors import LoadError
+from draftline_engine.models.checkpoint import Checkpoint
 from draftline_engine.models.weights import WHOLE, Indivisible, Share
 from draftline_engine.settings import PREDICTION_LAYER, WEIGHT_BITS, EngineSettings
 from draftline_kernels import Backend
-
-if TYPE_CHECKING:
-    from draftline_engine.models.checkpoint import Checkpoint
 
 CACHE_SHARE = 0.8  # Of the memory left beside the weights, when the number of blocks is not set.
 STATE_BYTES = 2  # An element of the target's state, which its prediction layer needs for each slot.
@@ -25,9 +22,13 @@ class Footprint(NamedTuple):
     working: int
     block: int  # One of the target's, and one of the draft model's.
 
-    @classmethod
-    def total(cls, parts: Iterable[Footprint]) -> Footprint:
-        return cls(*map(sum, zip(*parts, strict=True)))
+
+class Claim(NamedTuple):
+    """One rank's, on the memory of its device."""
+
+    device: int
+    free: int
+    footprint: Footprint
 
 
 @dataclass(frozen=True)
@@ -40,9 +41,7 @@ class Lineup:
     draft: Checkpoint | None
 
     @classmethod
-    def read(cls, settings: EngineSettings, backend: Backend, rank: int = 0) -> Lineup:
-        from draftline_engine.models.checkpoint import Checkpoint
-
+    def read(cls, settings: EngineSettings, backend: Backend, rank: int = 0) -> "Lineup":
         target, name = Checkpoint(settings.model), None if rank else settings.draft_model_in_use
         draft = target.prediction_layer() if name == PREDICTION_LAYER else Checkpoint(name) if name else None
         return cls(settings, backend, target, draft)
@@ -80,8 +79,15 @@ class Lineup:
             slot += holder.cache_value_bytes * part.cache_layout.values_per_slot
         return Footprint(weights, working, slot * self.settings.block_size)
 
-    def count_blocks(self, devices: Iterable[tuple[Footprint, int]]) -> int:
-        """How many blocks each pool gets, given what each device must hold and what it has free."""
+    def count_blocks(self, claims: Iterable[Claim]) -> int:
+        """How many blocks each pool gets."""
+        sharing: defaultdict[int, list[Claim]] = defaultdict(list)
+        for claim in claims:
+            sharing[claim.device].append(claim)
+        devices = [
+            (Footprint(*map(sum, zip(*(claim.footprint for claim in ranks), strict=True))), ranks[0].free)
+            for ranks in sharing.values()
+        ]
         fitting, needs, free = min(
             ((free - n.weights - n.working) // n.block, n, free) for n, free in devices
         )

@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from draftline_engine.errors import LoadError
-from draftline_engine.memory import Footprint, Lineup
+from draftline_engine.memory import Claim, Footprint, Lineup
 from draftline_engine.settings import EngineSettings
 from draftline_kernels import BackendError, create_backend
 
@@ -16,8 +16,10 @@ class Plan(NamedTuple):
     def count_blocks(self) -> int:
         """Raises `LoadError` if the models do not fit."""
         is_shared = self.lineup.backend.uses_host_memory
-        devices = [Footprint.total(self.footprints)] if is_shared else self.footprints
-        return self.lineup.count_blocks((footprint, self.free) for footprint in devices)
+        return self.lineup.count_blocks(
+            Claim(0 if is_shared else rank, self.free, footprint)
+            for rank, footprint in enumerate(self.footprints)
+        )
 
 
 def plan(settings: EngineSettings, device_memory: int | None = None) -> Plan:

@@ -18,6 +18,8 @@ if TYPE_CHECKING:
 
     from draftline_kernels.fp8 import Weight
 
+STEADY_ROWS = 512  # A step with at most this many may be replayed, so what it reads must keep its address.
+
 
 class BackendError(Exception):
     """A backend cannot run here. The message is one line, with the cause and the remedy."""

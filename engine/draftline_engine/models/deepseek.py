@@ -52,7 +52,7 @@ class LatentAttention:
         self._out_of_latent = weights.stack(
             [[up.cut(moved(range(value), key.stop))] for key in keys], Role.UNROUNDED
         )
-        own_values = range(own.start * value, own.stop * value)
+        own_values = weights.share.of(heads, "num_attention_heads", value)
         self.output = SummedProjection(
             weights, Piece(f"{prefix}.o_proj.weight", (hidden, heads * value), columns=own_values)
         )
@@ -80,7 +80,7 @@ class Experts:
         hidden, inner = config.hidden_size, config.moe_intermediate_size
         routed, shared = config.n_routed_experts, config.n_shared_experts
         self._routing = _routing(config)
-        self._add_up = weights.share.add_up
+        self._share = weights.share
         self._router = weights.matrix(Piece(f"{prefix}.gate.weight", (routed, hidden)), role=Role.UNROUNDED)
         self._bias = weights.constant(Piece(f"{prefix}.gate.e_score_correction_bias", (routed,)))
         own = weights.share.of(inner, "moe_intermediate_size")
@@ -93,12 +93,9 @@ class Experts:
         self._down = weights.stack([[down] for _, down in experts])
 
     def __call__(self, ops: Ops[Rows], x: Rows) -> Rows:
-        y = ops.mix_experts(
-            x, ops.logits(x, self._router), self._bias, self._routing, self._gate_up, self._down
-        )
-        if self._add_up:
-            ops.apply(y, self._add_up)
-        return y
+        scores = ops.logits(x, self._router)
+        own = ops.mix_experts(x, scores, self._bias, self._routing, self._gate_up, self._down)
+        return self._share.summed(ops, own)
 
 
 class DeepseekV3(Decoder):

@@ -32,13 +32,10 @@ class SummedProjection(Projection):
 
     def __init__(self, weights: Weights, piece: Piece, has_bias: bool = False) -> None:
         super().__init__(weights, [piece], has_bias and weights.share.rank == 0)
-        self._add_up = weights.share.add_up
+        self._share = weights.share
 
     def __call__(self, ops: Ops[Rows], x: Rows) -> Rows:
-        y = super().__call__(ops, x)
-        if self._add_up:
-            ops.apply(y, self._add_up)
-        return y
+        return self._share.summed(ops, super().__call__(ops, x))
 
 
 class GatedMlp:

@@ -57,8 +57,8 @@ class WeightFiles:
         (block_rows, block_columns), columns = self._fp8_block, columns or range(entry.size[1])
         # A cut inside a block leaves smaller groups, the same for every rank and expert.
         group = block_columns if len(columns) == entry.size[1] else math.gcd(block_columns, len(columns))
-        scales = _read(self._entries[name + SCALES], None, None).float()
-        scales = scales[torch.tensor(rows or range(entry.size[0])) // block_rows]
+        blocks = [row // block_rows for row in rows or range(entry.size[0])]
+        scales = _read(self._entries[name + SCALES], blocks, None).float()
         weight = Fp8(codes, scales[:, torch.tensor(columns[::group]) // block_columns], group)
         return widened(weight) if group % GROUP else weight
 

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from draftline_kernels import Backend, Matrix
+from draftline_kernels import Backend, Matrix, Ops, Rows
 
 
 class Unsupported(Exception):
@@ -70,6 +70,11 @@ class Share(NamedTuple):
             raise Indivisible(f"{key} is {count}")
         size = count // self.ranks * unit
         return range(self.rank * size, (self.rank + 1) * size)
+
+    def summed(self, ops: Ops[Rows], own: Rows) -> Rows:
+        if self.add_up:
+            ops.apply(own, self.add_up)
+        return own
 
 
 WHOLE = Share()

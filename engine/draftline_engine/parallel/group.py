@@ -1,7 +1,6 @@
 """Several ranks, over torch.distributed. Orders go by gloo, and sums by NCCL where there are GPUs."""
 
 import zlib
-from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import fields
@@ -13,7 +12,7 @@ import torch
 from torch import Tensor, distributed
 
 from draftline_engine.errors import LoadError
-from draftline_engine.memory import Footprint, Lineup
+from draftline_engine.memory import Claim, Footprint, Lineup
 from draftline_engine.models.weights import Share
 from draftline_engine.paged_model import Order
 from draftline_engine.parallel.placement import Placement
@@ -36,9 +35,8 @@ class Group(Ranks):
         self._is_ordered = backend.deterministic
         self._orders = distributed.new_group(backend="gloo", timeout=PATIENCE)
         self._sums = self._orders if backend.uses_host_memory else distributed.new_group(backend="nccl")
-        self._add_up(
-            backend.constant(torch.zeros(1, 1))
-        )  # NCCL takes its memory now, before ours is counted.
+        # NCCL takes its memory now, before ours is counted.
+        self._add_up(backend.constant(torch.zeros(1, 1)))
 
     def count_blocks(self, lineup: Lineup) -> int:
         rank, backend = self._placement.rank, lineup.backend
@@ -47,12 +45,7 @@ class Group(Ranks):
         everyone = self._gather(torch.tensor(own), self._orders).tolist()
         if odd := [rank for rank, row in enumerate(everyone) if row[0] != everyone[0][0]]:
             raise LoadError(f"rank {odd[0]} has another model or other flags than rank 0: start all alike")
-        sharing: defaultdict[int, list[Footprint]] = defaultdict(list)
-        for _, device, _, *footprint in everyone:
-            sharing[device].append(Footprint(*footprint))
-        return lineup.count_blocks(
-            (Footprint.total(parts), everyone[first][2]) for first, parts in sharing.items()
-        )
+        return lineup.count_blocks(Claim(row[1], row[2], Footprint(*row[3:])) for row in everyone)
 
     @contextmanager
     def in_step(self) -> Iterator[None]:

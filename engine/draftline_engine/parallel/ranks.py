@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from draftline_engine.memory import Lineup
+from draftline_engine.memory import Claim, Lineup
 from draftline_engine.models.weights import WHOLE
 from draftline_engine.paged_model import Order
 
@@ -13,7 +13,7 @@ class Ranks:
 
     def count_blocks(self, lineup: Lineup) -> int:
         """As many as fit on every rank."""
-        return lineup.count_blocks([(lineup.footprint(0), lineup.backend.free_memory())])
+        return lineup.count_blocks([Claim(0, lineup.backend.free_memory(), lineup.footprint(0))])
 
     @contextmanager
     def in_step(self) -> Iterator[None]:

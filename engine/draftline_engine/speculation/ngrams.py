@@ -4,12 +4,13 @@ Tokens are held as the characters of a string, so that Python's own search does 
 """
 
 from collections import deque
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from draftline_engine.costs import Work
 from draftline_engine.speculation.draft import Draft
 from draftline_engine.state import RequestState
+from draftline_engine.text.search import as_characters
 from draftline_engine.update import Ending
 
 LONGEST_MATCH = 24
@@ -44,9 +45,10 @@ class NgramDrafter:
         for draft, nodes in wanted.items():
             request = draft.request
             text = self._texts.get(request, "")
-            text = self._texts[request] = text + _as_text(request.tokens[len(text) :])
+            text = self._texts[request] = text + as_characters(request.tokens[len(text) :])
             for node in nodes:
-                ending = (text[-LONGEST_MATCH:] + _as_text(draft.tree.tokens_to(node)))[-LONGEST_MATCH:]
+                drafted = as_characters(draft.tree.tokens_to(node))
+                ending = (text[-LONGEST_MATCH:] + drafted)[-LONGEST_MATCH:]
                 own = longest_match(text, ending)
                 stored = Match() if draft.is_shown else self.store.find(request.request.cache_salt, ending)
                 self._offer_chain(draft, node, stored if stored.length > own.length else own)
@@ -60,7 +62,7 @@ class NgramDrafter:
         if request.ending in (Ending.STOP, Ending.LENGTH) and request.usage.output_tokens:
             # With the end of the prompt, so that the output's first tokens can be found too.
             start = max(0, len(request.request.prompt_tokens) - STORE_KEY_LENGTHS[0])
-            self.store.add(request.request.cache_salt, _as_text(request.tokens[start:]))
+            self.store.add(request.request.cache_salt, as_characters(request.tokens[start:]))
 
     def _offer_chain(self, draft: Draft, node: int, match: Match) -> None:
         if not match.length:
@@ -121,7 +123,3 @@ def longest_match(text: str, ending: str) -> Match:
 def _keys(output: _Output) -> Iterator[tuple[tuple[str, str], int]]:
     salt, text = output
     return (((salt, text[end - n : end]), end) for n in STORE_KEY_LENGTHS for end in range(n, len(text)))
-
-
-def _as_text(tokens: Iterable[int]) -> str:
-    return "".join(map(chr, tokens))

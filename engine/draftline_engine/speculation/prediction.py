@@ -54,10 +54,8 @@ class PredictionDrafter(DraftModel):
     def _run(self, spans: Mapping[Draft, Span]) -> None:
         inputs = []
         for draft, span in spans.items():
-            theirs, offsets = (
-                draft.request.table,
-                range(span.table.length, span.root_offset + (ROOT in span.nodes)),
-            )
+            theirs = draft.request.table
+            offsets = range(span.table.length, span.root_offset + (ROOT in span.nodes))
             inputs.append(self._states.by_slot[[theirs.pool.holder_of(theirs.slot(i)) for i in offsets]])
             if span.tree:
                 own = self._computed[draft.request].results

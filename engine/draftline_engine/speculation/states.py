@@ -5,8 +5,7 @@ from torch import Tensor
 
 from draftline_engine.paged_model import Order
 from draftline_kernels import Backend
-
-STEADY_ROWS = 512  # As many as the largest graph has.
+from draftline_kernels.backend import STEADY_ROWS
 
 
 class Handover:

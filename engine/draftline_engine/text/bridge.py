@@ -1,11 +1,11 @@
 """Lets a drafter read, in its own tokens, a text that is written in the target's."""
 
-import re
 from collections.abc import Iterator, Sequence
 
 from draftline_engine.errors import InvalidRequest
 from draftline_engine.request import Message
 from draftline_engine.text.byte_vocabulary import ByteVocabulary
+from draftline_engine.text.search import any_of, as_characters
 from draftline_engine.text.tokenizer import Tokenizer
 
 OPEN_TOKENS = 3  # The most that may still be spelt otherwise when more text comes.
@@ -18,6 +18,7 @@ class Bridge:
         self.target = ByteVocabulary(target, target_size)
         self.drafter = ByteVocabulary(drafter, drafter_size)
         self.start = drafter.encode("")
+        drafter.encode_text("")  # Builds its encoder now, and not during a step.
 
         # Runs of the target's tokens, held as characters for the search, and what the drafter reads instead.
         own = {name: token for name, token in drafter.markers.items() if token < drafter_size}
@@ -31,13 +32,12 @@ class Bridge:
                     # Its last blanks may be split otherwise when a word follows.
                     *before_word, word = target.encode_markup(seam + "A")
                     for form in (tokens, before_word if self.target.spell([word]) == b"A" else tokens):
-                        self._markup[_as_text(form)] = drafter.encode_markup(own_seam)
-        longest_first = sorted(self._markup, key=len, reverse=True)
-        self._pattern = re.compile(f"({'|'.join(map(re.escape, longest_first)) or '(?!)'})")
+                        self._markup[as_characters(form)] = drafter.encode_markup(own_seam)
+        self._pattern = any_of(self._markup)
 
     def translate(self, tokens: Sequence[int]) -> Iterator[bytes | list[int]]:
         """Text as bytes, and the target's chat markup as the drafter's."""
-        for index, part in enumerate(self._pattern.split(_as_text(tokens))):
+        for index, part in enumerate(self._pattern.split(as_characters(tokens))):
             yield self._markup[part] if index % 2 else self.target.spell(map(ord, part))
 
 
@@ -84,7 +84,3 @@ def _seams(tokenizer: Tokenizer, roles: Sequence[str]) -> list[str]:
     except InvalidRequest:
         return []
     return seams if len(seams) == len(roles) + 1 else []
-
-
-def _as_text(tokens: Sequence[int]) -> str:
-    return "".join(map(chr, tokens))

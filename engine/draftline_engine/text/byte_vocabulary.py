@@ -14,7 +14,6 @@ class ByteVocabulary:
         self._spellings = tokenizer.spellings(size)
         self._tokens = {spelling: token for token, spelling in enumerate(self._spellings) if spelling}
         self._longest = max(map(len, self._tokens))
-        tokenizer.encode_text("")  # Builds its encoder now, and not during a step.
 
     def spell(self, tokens: Iterable[int]) -> bytes:
         return b"".join([self._spellings[token] for token in tokens])

@@ -13,6 +13,7 @@ import tokenizers
 from draftline_engine.errors import InvalidRequest, LoadError, first_line
 from draftline_engine.request import Message
 from draftline_engine.text.detokenizer import Detokenizer, Speller
+from draftline_engine.text.search import any_of
 
 
 class Tokenizer:
@@ -33,8 +34,7 @@ class Tokenizer:
             for token_id, token in encoder.get_added_tokens_decoder().items()
             if token.special or (token.content.strip() and token.content in (chat_template or ""))
         }
-        longest_first = sorted(self.markers, key=len, reverse=True)
-        self._marker_pattern = re.compile(f"({'|'.join(map(re.escape, longest_first)) or '(?!)'})")
+        self._marker_pattern = any_of(self.markers)
 
     def __getstate__(self) -> dict[str, Any]:
         # That encoder would forget, on its way through a pickle, that markers are text.

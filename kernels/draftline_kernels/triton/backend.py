@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 import triton
-from draftline_kernels.backend import Backend, BackendError, CacheLayout
+from draftline_kernels.backend import STEADY_ROWS, Backend, BackendError, CacheLayout
 from draftline_kernels.draw import Draw, Ranking
 from draftline_kernels.fp8 import Weight
 from draftline_kernels.ops import Ops
@@ -23,7 +23,7 @@ SHARED_OPERANDS = (9, 10)  # Hopper and Blackwell.
 PROGRAMS_PER_MULTIPROCESSOR = 4
 TILE_QUERIES = 64
 LATENT_TILE_QUERIES = 16  # Each has four times the sums.
-GRAPH_ROWS = (1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 192, 256, 384, 512)
+GRAPH_ROWS = (1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 192, 256, 384, STEADY_ROWS)
 
 # The interpreter runs programs one by one, so padding and splits are kept just large enough to be tested.
 INTERPRETED_GRAPH_ROWS = (1, 4, 16)
