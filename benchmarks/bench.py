@@ -3,11 +3,11 @@
 import argparse
 from pathlib import Path
 
-from cpu import against_peers, bridge, four_way, modes, quality
+from cpu import against_peers, bridge, four_way, modes, quality, structured
 from draftline_server.cli.prompt_set import BUILT_IN, PromptSet
 from draftline_server.errors import Fatal
 
-SECTIONS = ["peers", "modes", "quality", "four-way", "bridge"]
+SECTIONS = ["peers", "modes", "quality", "four-way", "bridge", "structured"]
 
 
 def main() -> None:
@@ -26,6 +26,7 @@ def main() -> None:
         "quality": quality.run,
         "four-way": lambda prompts: four_way.run(prompts, arguments.rate),
         "bridge": lambda _: bridge.run(),
+        "structured": lambda _: structured.run(),
     }
     try:
         prompts = PromptSet(arguments.prompts)

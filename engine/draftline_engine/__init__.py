@@ -12,7 +12,7 @@ from draftline_engine.engine import Engine
 from draftline_engine.errors import InvalidRequest, LoadError
 from draftline_engine.limits import Limits
 from draftline_engine.loading import follow, load_engine
-from draftline_engine.request import Message, Request, SamplingParams
+from draftline_engine.request import Message, Request, SamplingParams, Tool, ToolCall, ToolChoice
 from draftline_engine.settings import EngineSettings
 from draftline_engine.stats import Stats
 from draftline_engine.text.tokenizer import Tokenizer
@@ -33,6 +33,9 @@ __all__ = [
     "Stats",
     "Token",
     "Tokenizer",
+    "Tool",
+    "ToolCall",
+    "ToolChoice",
     "Update",
     "Usage",
     "follow",

@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Hashable, Iterator, Mapping, Sequence
+from functools import partial
 from typing import TYPE_CHECKING
 
 from draftline_engine.batch import Span, work_of
 from draftline_engine.cache.table import BlockTable
+from draftline_engine.constraints.compiler import Compiler
 from draftline_engine.costs import Work
+from draftline_engine.errors import InvalidRequest
 from draftline_engine.limits import Limits
 from draftline_engine.paged_model import PagedModel
 from draftline_engine.request import GenerationDefaults, Request
@@ -18,9 +21,9 @@ from draftline_engine.state import RequestState
 from draftline_engine.stats import Stats
 from draftline_engine.text.tokenizer import Tokenizer
 from draftline_engine.text.transcript import Transcript
+from draftline_engine.tools.reader import read_calls
 from draftline_engine.tree import MAX_NODES, Candidates, Tree
 from draftline_engine.update import Ending, Token, Update, Usage
-from draftline_kernels.draw import NO_TOKEN
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -31,7 +34,7 @@ MOST_STEP_NODES = 1024  # Below the roots. Each takes a row of logits, so this b
 
 
 class Engine:
-    """Synchronous, and for one thread. `load_engine` makes one."""
+    """Synchronous, and for one thread, except for `prepare`. `load_engine` makes one."""
 
     def __init__(
         self,
@@ -47,6 +50,7 @@ class Engine:
         self.limits = Limits(
             target.context_length, target.vocabulary_size, target.pool.size * target.pool.block_size
         )
+        self.compiler = Compiler(tokenizer, target.vocabulary_size, defaults.eos_token_ids)
         self._defaults = defaults
         self._scheduler = scheduler
         self._lookahead = speculator.lookahead
@@ -60,7 +64,26 @@ class Engine:
     def has_work(self) -> bool:
         return bool(self._states or self._updates)
 
-    def add(self, request_id: Hashable, request: Request, candidates: Candidates | None = None) -> None:
+    def prepare(self, request: Request) -> RequestState:
+        """The slow part of `add`, for any thread: compile the constraint, and replay the output so far."""
+        self.limits.check_request(request)
+        params, prompt = request.sampling, request.prompt_tokens
+        stop_tokens = {*params.stop_token_ids, *(() if params.ignore_eos else self._defaults.eos_token_ids)}
+        sampler = Sampler(params, self._defaults, prompt, self.compiler.guide(request))
+        detokenizer = self.tokenizer.detokenizer()
+        # A constraint reads every byte of the first token, so none may be dropped.
+        detokenizer.is_at_start = not params.constraints
+        return RequestState(
+            request,
+            BlockTable(self.target.pool, request.cache_salt),
+            sampler,
+            Transcript(detokenizer, params.stop, stop_tokens, self.limits.output_limit(request)),
+            partial(read_calls, self.tokenizer, prompt, sampler.seed),
+        )
+
+    def add(
+        self, request_id: Hashable, request: Request | RequestState, candidates: Candidates | None = None
+    ) -> None:
         """Queue a request. With `candidates` it verifies them, and ends after its first other token."""
         if candidates is not None:
             self.limits.check_candidates(candidates)
@@ -72,7 +95,9 @@ class Engine:
             state.candidates = Tree.from_candidates(state.tokens[-1], candidates)
         self._scheduler.add(state)
 
-    def propose(self, request_id: Hashable, request: Request, lookahead_k: int | None = None) -> None:
+    def propose(
+        self, request_id: Hashable, request: Request | RequestState, lookahead_k: int | None = None
+    ) -> None:
         """Queue a request for the drafter alone. Its one update holds the `proposal`."""
         self.limits.check_lookahead(lookahead_k)
         state = self._open(request_id, request)
@@ -117,6 +142,8 @@ class Engine:
             while self.has_work:
                 for update in self.step():
                     yield from update.tokens
+                    if update.ending is Ending.INVALID:
+                        raise InvalidRequest(update.reason)
                     if update.ending is Ending.ERROR:
                         raise ArithmeticError("the model's logits are not numbers")
         finally:
@@ -144,20 +171,11 @@ class Engine:
             copies_on_write=pool.copies_on_write,
         )
 
-    def _open(self, request_id: Hashable, request: Request) -> RequestState:
+    def _open(self, request_id: Hashable, request: Request | RequestState) -> RequestState:
         if request_id in self._states:
             raise ValueError(f"a request with the id {request_id!r} has not ended yet")
-        self.limits.check_request(request)
-        params = request.sampling
-        stop_tokens = {*params.stop_token_ids, *(() if params.ignore_eos else self._defaults.eos_token_ids)}
-        limit = self.limits.output_limit(request)
-        state = self._states[request_id] = RequestState(
-            request_id,
-            request,
-            BlockTable(self.target.pool, request.cache_salt),
-            Sampler(params, self._defaults, request.prompt_tokens),
-            Transcript(self.tokenizer.detokenizer(), params.stop, stop_tokens, limit),
-        )
+        state = self._states[request_id] = self.prepare(request) if isinstance(request, Request) else request
+        state.id = request_id
         return state
 
     def _schedule(self) -> dict[RequestState, int]:
@@ -192,10 +210,8 @@ class Engine:
         path = span.tree.walk(chosen) if span.tree else []
         tokens = []
         for node in path:
-            if chosen[node] == NO_TOKEN:
-                state.ending = Ending.ERROR
+            if not (token := state.take(chosen[node], accepted=node != path[-1])):
                 break
-            token = state.commit(chosen[node], accepted=node != path[-1])
             if (top := state.request.sampling.logprobs) is not None:
                 token = token._replace(logprobs=logprobs_of(logits[node], token.id, top))
             tokens.append(token)

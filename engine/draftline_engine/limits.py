@@ -1,13 +1,16 @@
 """What a request may ask for. Anything that passes here, the engine can finish."""
 
+import re
 from collections.abc import Collection, Iterable, Sequence, Sized
 from dataclasses import dataclass
 
 from draftline_engine.errors import InvalidRequest
-from draftline_engine.request import Message, Request, SamplingParams
+from draftline_engine.request import TOOL_NAME, Message, Request, SamplingParams, Tool, ToolChoice
+from draftline_engine.text.json_text import MAX_DEPTH
 from draftline_engine.tree import MAX_NODES, Candidates
 
 MAX_LOOKAHEAD = 16
+MAX_TOOLS = 128
 ROLES = ("system", "developer", "user", "assistant", "tool")
 INT32_MAX = 2**31 - 1
 
@@ -30,6 +33,9 @@ class Limits:
     max_label_bytes: int = 1024
     max_candidates: int = MAX_NODES - 1
     max_lookahead_k: int = MAX_LOOKAHEAD
+    max_constraint_bytes: int = 256 * 1024
+    max_json_depth: int = MAX_DEPTH
+    max_tools: int = MAX_TOOLS
 
     @property
     def max_prompt_bytes(self) -> int:
@@ -62,6 +68,7 @@ class Limits:
         check_range("max_lookahead_k", request.max_lookahead_k, 0, INT32_MAX)
         self.check_label("cache_salt", request.cache_salt)
         self.check_sampling(request.sampling)
+        self.check_tools(request.tools, request.tool_choice)
 
     def check_sampling(self, sampling: SamplingParams) -> None:
         check_range("sampling.temperature", sampling.temperature, 0, 100)
@@ -90,6 +97,30 @@ class Limits:
         check_count("sampling.stop_token_ids", sampling.stop_token_ids, self.max_stop_token_ids)
         self.check_token_ids("sampling.stop_token_ids", sampling.stop_token_ids)
 
+        if len(sampling.constraints) > 1:
+            raise InvalidRequest(f"sampling.{' and '.join(sampling.constraints)} are set together: set one")
+        for name, text in sampling.constraints.items():
+            _check_bytes(f"sampling.{name}", [text], self.max_constraint_bytes)
+            if not text:
+                raise InvalidRequest(f"sampling.{name} must not be empty: leave it unset")
+
+    def check_tools(self, tools: Sequence[Tool], choice: ToolChoice) -> None:
+        check_count("tools", tools, self.max_tools)
+        _check_bytes("tools", (text for tool in tools for text in tool), self.max_constraint_bytes)
+        names = [tool.name for tool in tools]
+        for index, name in enumerate(names):
+            _check_tool_name(f"tools[{index}].name", name)
+            if name in names[:index]:
+                raise InvalidRequest(f"tools[{index}].name must be unique, but {name} comes twice")
+        if choice.mode not in ("auto", "none", "required"):
+            raise InvalidRequest("tool_choice.mode must be auto, none or required")
+        if choice.name and (choice.name not in names or choice.mode == "none"):
+            raise InvalidRequest(
+                "tool_choice.name must be that of one of the tools, in a mode that allows calls"
+            )
+        if choice.is_required and not tools:
+            raise InvalidRequest("tool_choice requires a call, but there are no tools")
+
     def check_candidates(self, candidates: Candidates) -> None:
         check_count("candidates.candidate_tokens", candidates.tokens, self.max_candidates)
         self.check_token_ids("candidates.candidate_tokens", candidates.tokens)
@@ -109,10 +140,23 @@ class Limits:
 
     def check_messages(self, messages: Sequence[Message]) -> None:
         check_count("messages", messages, self.max_messages)
-        _check_bytes("messages", (message.content for message in messages), self.max_prompt_bytes)
+        texts = [message.content for message in messages]
+        texts += (text for message in messages for call in message.tool_calls for text in call)
+        _check_bytes("messages", texts, self.max_prompt_bytes)
+        call_ids: set[str] = set()
         for index, message in enumerate(messages):
             if message.role not in ROLES:
                 raise InvalidRequest(f"messages[{index}].role must be one of {', '.join(ROLES)}")
+            if message.tool_calls and message.role != "assistant":
+                raise InvalidRequest(f"messages[{index}].tool_calls belong only in an assistant's turn")
+            check_count(f"messages[{index}].tool_calls", message.tool_calls, self.max_tools)
+            for place, call in enumerate(message.tool_calls):
+                _check_tool_name(f"messages[{index}].tool_calls[{place}].name", call.name)
+                call_ids.add(call.id)
+            if message.tool_call_id and (message.role != "tool" or message.tool_call_id not in call_ids):
+                raise InvalidRequest(
+                    f"messages[{index}].tool_call_id must be in a tool's turn, and name an earlier call"
+                )
 
     def check_label(self, field: str, label: str) -> None:
         _check_bytes(field, [label], self.max_label_bytes)
@@ -135,6 +179,11 @@ def check_range(field: str, value: float | None, low: float, high: float) -> Non
 def check_count(field: str, entries: Sized, most: int) -> None:
     if len(entries) > most:
         raise InvalidRequest(f"{field} may have at most {most} entries, but has {len(entries)}")
+
+
+def _check_tool_name(field: str, name: str) -> None:
+    if not re.fullmatch(TOOL_NAME, name):
+        raise InvalidRequest(f"{field} must be 1 to 128 ASCII letters, digits, dots, hyphens and underscores")
 
 
 def _check_bytes(field: str, texts: Iterable[str], most: int) -> None:

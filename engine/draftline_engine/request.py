@@ -2,12 +2,43 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Literal, NamedTuple
+
+TOOL_NAME = r"[A-Za-z0-9_.-]{1,128}"
+NO_PARAMETERS = '{"type": "object", "properties": {}, "additionalProperties": false}'
+
+
+class Tool(NamedTuple):
+    name: str
+    description: str = ""
+    parameters: str = ""
+
+    @property
+    def schema(self) -> str:
+        return self.parameters or NO_PARAMETERS
+
+
+class ToolChoice(NamedTuple):
+    mode: Literal["auto", "none", "required"] = "auto"
+    name: str = ""
+    single_call: bool = False
+
+    @property
+    def is_required(self) -> bool:
+        return self.mode == "required" or bool(self.name)
+
+
+class ToolCall(NamedTuple):
+    id: str
+    name: str
+    arguments: str
 
 
 class Message(NamedTuple):
     role: str
     content: str
+    tool_calls: Sequence[ToolCall] = ()
+    tool_call_id: str = ""
 
 
 @dataclass(frozen=True, slots=True)
@@ -27,6 +58,15 @@ class SamplingParams:
     stop_token_ids: Sequence[int] = ()
     ignore_eos: bool = False
     logprobs: int | None = None
+    json_schema: str | None = None
+    regex: str | None = None
+    grammar: str | None = None
+
+    @property
+    def constraints(self) -> dict[str, str]:
+        """Those that are set, by name."""
+        given = {"json_schema": self.json_schema, "regex": self.regex, "grammar": self.grammar}
+        return {name: text for name, text in given.items() if text is not None}
 
 
 @dataclass(frozen=True, slots=True)
@@ -37,6 +77,16 @@ class Request:
     sampling: SamplingParams = field(default_factory=SamplingParams)
     cache_salt: str = ""
     max_lookahead_k: int | None = None
+    tools: Sequence[Tool] = ()  # As the prompt presents them.
+    tool_choice: ToolChoice = field(default_factory=ToolChoice)
+
+    @property
+    def may_call(self) -> bool:
+        return bool(self.tools) and self.tool_choice.mode != "none"
+
+    @property
+    def is_constrained(self) -> bool:
+        return self.may_call or bool(self.sampling.constraints)
 
 
 @dataclass(frozen=True, slots=True)

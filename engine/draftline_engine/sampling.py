@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, TypeVar
 
 import numpy as np
 
+from draftline_engine.constraints.guide import Guide
 from draftline_engine.request import GenerationDefaults, SamplingParams
 from draftline_engine.tree import Tree
 from draftline_engine.update import Logprobs
@@ -24,7 +25,14 @@ Value = TypeVar("Value")
 class Sampler:
     """A draw depends on the text before its token, and not on how that text came to be committed."""
 
-    def __init__(self, params: SamplingParams, defaults: GenerationDefaults, prompt: Sequence[int]) -> None:
+    def __init__(
+        self,
+        params: SamplingParams,
+        defaults: GenerationDefaults,
+        prompt: Sequence[int],
+        guide: Guide | None = None,
+    ) -> None:
+        self.guide = guide
         # Short enough to survive a JSON client that reads numbers as doubles.
         self.seed = _or_default(params.seed, secrets.randbits(53))
         self._filters = (
@@ -39,6 +47,8 @@ class Sampler:
         self._penalties = Penalties(params, repetition, prompt) if adjusts else None
 
     def commit(self, token: int) -> None:
+        """Raises `InvalidRequest`, and changes nothing, if the token breaks the constraint."""
+        self.guide = self.guide and self.guide.advance(token)
         self._length += 1
         if self._penalties:
             self._penalties.commit(token)
@@ -51,9 +61,17 @@ class Sampler:
                 self._length + tree.depths[node],
                 *self._filters,
                 self._penalties.after(tree.tokens_to(node)) if self._penalties else None,
+                guide.mask if (guide := self.guide_at(tree, node)) else None,
             )
             for node in nodes
         ]
+
+    def guide_at(self, tree: Tree, node: int) -> Guide | None:
+        """There is none below a token that breaks the constraint, where no walk goes."""
+        guide = self.guide
+        for token in tree.tokens_to(node) if guide else ():
+            guide = guide and guide.after(token)
+        return guide
 
 
 class Penalties:

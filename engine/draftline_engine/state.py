@@ -1,40 +1,44 @@
 """What the engine knows of a request that has not ended."""
 
 import time
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 
 from draftline_engine.cache.table import BlockTable
-from draftline_engine.request import Request
+from draftline_engine.errors import InvalidRequest
+from draftline_engine.request import Request, ToolCall
 from draftline_engine.sampling import Sampler
 from draftline_engine.text.transcript import Transcript
 from draftline_engine.tree import ROOT, Candidates, Tree
 from draftline_engine.update import Ending, Token, Update, Usage
+from draftline_kernels.draw import NO_TOKEN
 
 
 class RequestState:
     def __init__(
         self,
-        request_id: Hashable,
         request: Request,
         table: BlockTable,
         sampler: Sampler,
         transcript: Transcript,
+        read_calls: Callable[[Sequence[int]], list[ToolCall]],
     ) -> None:
-        self.id = request_id
+        self.id: Hashable = None
         self.request = request
         self.table = table
         self.sampler = sampler
         self.tokens = list(request.prompt_tokens)  # The prompt, then the committed output.
         self.ending: Ending | None = None
+        self.reason = ""  # Of an invalid ending.
         self.usage = Usage()
         # In a verification, the part of the caller's tree below the newest token.
         self.candidates: Tree | None = None
         self._transcript = transcript
+        self._read_calls = read_calls
         self._arrival = time.monotonic()
         self._queue_seconds: float | None = None
         for token in request.generated_tokens:
             if not self.ending:
-                self.commit(token, accepted=False)
+                self._commit(token, accepted=False)
 
     @property
     def pending(self) -> int:
@@ -48,7 +52,9 @@ class RequestState:
 
     def lookahead(self, depth: int) -> int:
         """The depth, within this request's own cap."""
-        cap = self.request.max_lookahead_k
+        guide = self.sampler.guide
+        # A tree needs a mask for each node, and other requests wait for them.
+        cap = 0 if guide and guide.is_slow else self.request.max_lookahead_k
         return depth if cap is None else min(depth, cap)
 
     def leave_queue(self) -> Usage:
@@ -59,12 +65,28 @@ class RequestState:
         prompt = len(self.request.prompt_tokens)
         return Usage(prompt_tokens=prompt, cached_prompt_tokens=min(self.table.length, prompt))
 
-    def commit(self, token: int, accepted: bool) -> Token:
+    def take(self, drawn: int, accepted: bool) -> Token | None:
+        """Commit the target's token, or end the request with the reason why there is none."""
+        try:
+            if drawn != NO_TOKEN:
+                return self._commit(drawn, accepted)
+            if self.sampler.guide:
+                self.sampler.guide.check()
+            self.ending = Ending.ERROR
+        except InvalidRequest as error:
+            self.ending, self.reason = Ending.INVALID, str(error)
+        return None
+
+    def _commit(self, token: int, accepted: bool) -> Token:
         """Append one token, and set `ending` if it is the last."""
-        self.tokens.append(token)
         self.sampler.commit(token)
-        text = self._transcript.push(token)
+        self.tokens.append(token)
+        text = self._transcript.push(token, self.sampler.guide)
         self.ending = self._transcript.ending
+        call_tokens = self._transcript.call_tokens
+        calls = self._read_calls(call_tokens) if self.ending and call_tokens else ()
+        if calls and self.ending is Ending.STOP:
+            self.ending = Ending.TOOL_CALLS
         if self.candidates:
             # The step may have had room for only a part of the caller's tree, so ask the whole.
             node = self.candidates.child(ROOT, token)
@@ -73,8 +95,10 @@ class RequestState:
                 self.ending = self.ending or Ending.ANSWERED
             else:
                 self.candidates = self.candidates.below(node)
-        return Token(token, text, accepted)
+        return Token(token, text, accepted, tool_calls=calls)
 
     def update(self, tokens: Sequence[Token] = (), proposal: Candidates | None = None) -> Update:
         waited = self._queue_seconds or 0.0
-        return Update(self.id, tokens, self.ending, self.sampler.seed, self.usage, waited, proposal)
+        return Update(
+            self.id, tokens, self.ending, self.sampler.seed, self.usage, waited, proposal, self.reason
+        )

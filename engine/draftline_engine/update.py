@@ -5,15 +5,22 @@ from dataclasses import dataclass
 from enum import Enum
 from typing import NamedTuple
 
+from draftline_engine.request import ToolCall
 from draftline_engine.tree import Candidates
 
 
 class Ending(Enum):
     STOP = "stop"
     LENGTH = "length"
+    TOOL_CALLS = "tool_calls"
     ANSWERED = "answered"  # A proposal or a verification is done, and the output goes on.
     CANCELLED = "cancelled"
     ERROR = "error"  # The model's logits were not numbers.
+    INVALID = "invalid"  # A constraint could not be followed. The update has the reason.
+
+    @property
+    def ends_output(self) -> bool:
+        return self in (Ending.STOP, Ending.LENGTH, Ending.TOOL_CALLS)
 
 
 class Logprobs(NamedTuple):
@@ -28,6 +35,7 @@ class Token(NamedTuple):
     text: str  # May lag, by half a character or by the start of a possible stop string.
     accepted: bool  # A drafter proposed it. Otherwise it is a correction or a bonus.
     logprobs: Logprobs | None = None
+    tool_calls: Sequence[ToolCall] = ()  # With the last token.
 
 
 class Usage(NamedTuple):
@@ -53,3 +61,4 @@ class Update:
     usage: Usage  # So far.
     queue_seconds: float
     proposal: Candidates | None = None
+    reason: str = ""

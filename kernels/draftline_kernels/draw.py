@@ -34,7 +34,8 @@ class Draw:
     """The settings for one row.
 
     Top-k, top-p and min-p apply in that order, and not at temperature 0. Each keeps every token that
-    ties with the last one that it admits, so none depends on an order among equals.
+    ties with the last one that it admits, so none depends on an order among equals. They see only the
+    allowed tokens: token `t` is allowed if bit `t % 8` of byte `t // 8` is set.
     """
 
     seed: int = 0
@@ -44,6 +45,7 @@ class Draw:
     top_p: float = 1.0
     min_p: float = 0.0
     adjustment: Adjustment | None = None
+    allowed: NDArray[np.uint8] | None = None
 
 
 class Ranking(NamedTuple):

@@ -3,16 +3,33 @@
 import asyncio
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, Literal
 
 from google.protobuf.message import Message as ProtoMessage
 
 from draftline.v1 import inference_pb2 as pb
-from draftline_engine import Candidates, InvalidRequest, Limits, Message, Request, SamplingParams, Tokenizer
+from draftline_engine import (
+    Candidates,
+    InvalidRequest,
+    Limits,
+    Message,
+    Request,
+    SamplingParams,
+    Tokenizer,
+    Tool,
+    ToolCall,
+    ToolChoice,
+)
 from draftline_engine.limits import check_count
 from draftline_server.wire import Add, Propose
 
 PROMPT_FIELDS = ("prompt", "prompt_tokens", "messages")
+TOOL_MODES: dict[int, Literal["auto", "none", "required"]] = {
+    pb.TOOL_MODE_UNSPECIFIED: "auto",
+    pb.TOOL_MODE_AUTO: "auto",
+    pb.TOOL_MODE_NONE: "none",
+    pb.TOOL_MODE_REQUIRED: "required",
+}
 
 
 class Door:
@@ -38,9 +55,10 @@ class Door:
     async def tokenize(self, request: pb.TokenizeRequest) -> list[int]:
         if request.text and request.messages:
             raise InvalidRequest("text and messages are both set: set one")
-        return await (
-            self._encode_chat(request.messages) if request.messages else self._encode("text", request.text)
-        )
+        tools = self._tools(request, ToolChoice())
+        if request.messages:
+            return await self._encode_chat(request.messages, tools)
+        return await self._encode("text", request.text)
 
     async def detokenize(self, request: pb.DetokenizeRequest) -> str:
         check_count("token_ids", request.token_ids, self._limits.max_prompt_bytes)
@@ -59,11 +77,13 @@ class Door:
                 "prompt, prompt_tokens or messages must be set and not empty, exactly one of them, "
                 f"but the context has {' and '.join(given) or 'none'}"
             )
+        choice = _tool_choice(context.tool_choice)
+        tools = self._tools(context, choice)
         prompt: Sequence[int] = context.prompt_tokens
         if context.prompt:
             prompt = await self._encode("prompt", context.prompt)
         elif context.messages:
-            prompt = await self._encode_chat(context.messages)
+            prompt = await self._encode_chat(context.messages, [] if choice.mode == "none" else tools)
 
         request = Request(
             prompt_tokens=prompt,
@@ -72,6 +92,8 @@ class Door:
             sampling=sampling,
             cache_salt=context.cache_salt,
             max_lookahead_k=_optional(context, "max_lookahead_k"),
+            tools=tools,
+            tool_choice=choice,
         )
         self._limits.check_request(request, prompt_field=given[0])
         return replace(request, prompt_tokens=list(prompt), generated_tokens=list(context.generated_tokens))
@@ -91,6 +113,9 @@ class Door:
             stop_token_ids=given.stop_token_ids,
             ignore_eos=given.ignore_eos,
             logprobs=_optional(given, "logprobs"),
+            json_schema=_optional(given, "json_schema"),
+            regex=_optional(given, "regex"),
+            grammar=_optional(given, "grammar"),
         )
         self._limits.check_sampling(sampling)
         return replace(
@@ -100,15 +125,40 @@ class Door:
             stop_token_ids=list(given.stop_token_ids),
         )
 
+    def _tools(
+        self, given: pb.InferenceSessionContext | pb.TokenizeRequest, choice: ToolChoice
+    ) -> list[Tool]:
+        if given.tools and not given.messages:
+            raise InvalidRequest("tools need messages, since it is the chat template that presents them")
+        check_count("tools", given.tools, self._limits.max_tools)
+        tools = [Tool(tool.name, tool.description, tool.parameters) for tool in given.tools]
+        self._limits.check_tools(tools, choice)
+        return tools
+
     async def _encode(self, field: str, text: str) -> list[int]:
         self._limits.check_text(field, text)
         return await asyncio.to_thread(self._tokenizer.encode, text)
 
-    async def _encode_chat(self, given: Sequence[pb.PromptMessage]) -> list[int]:
+    async def _encode_chat(self, given: Sequence[pb.PromptMessage], tools: Sequence[Tool]) -> list[int]:
         check_count("messages", given, self._limits.max_messages)
-        messages = [Message(message.role, message.content) for message in given]
+        if (calls := sum(len(message.tool_calls) for message in given)) > self._limits.max_messages:
+            raise InvalidRequest(
+                f"messages may hold at most {self._limits.max_messages} calls, but hold {calls}"
+            )
+        messages = list(map(_message, given))
         self._limits.check_messages(messages)
-        return await asyncio.to_thread(self._tokenizer.encode_chat, messages)
+        return await asyncio.to_thread(self._tokenizer.encode_chat, messages, tools)
+
+
+def _message(given: pb.PromptMessage) -> Message:
+    calls = [ToolCall(call.id, call.name, call.arguments) for call in given.tool_calls]
+    return Message(given.role, given.content, calls, given.tool_call_id)
+
+
+def _tool_choice(given: pb.ToolChoice) -> ToolChoice:
+    if given.mode not in TOOL_MODES:
+        raise InvalidRequest(f"tool_choice.mode must be from 0 to {max(TOOL_MODES)}, but is {given.mode}")
+    return ToolChoice(TOOL_MODES[given.mode], given.name, given.single_call)
 
 
 def _optional(message: ProtoMessage, field: str) -> Any:

@@ -11,7 +11,7 @@ from collections.abc import AsyncIterator, Hashable, Iterator
 from contextlib import asynccontextmanager, contextmanager
 from typing import Any, NoReturn
 
-from draftline_engine import Ending, EngineSettings, LoadError, Stats, Update
+from draftline_engine import Ending, EngineSettings, InvalidRequest, LoadError, Stats, Update
 from draftline_server.errors import Fatal, ModelFault, Unavailable
 from draftline_server.wire import HEADER, Cancel, Command, Loaded, Stepped, frame
 
@@ -32,6 +32,8 @@ class Updates:
         item = await self._queue.get()
         if isinstance(item, Unavailable):
             raise item
+        if item[0].ending is Ending.INVALID:
+            raise InvalidRequest(item[0].reason)
         if item[0].ending is Ending.ERROR:
             raise ModelFault("the model's logits are not numbers: its weights may be damaged")
         return item

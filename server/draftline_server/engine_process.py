@@ -10,8 +10,9 @@ import sys
 import threading
 from typing import Any
 
-from draftline_engine import Engine, LoadError, load_engine
-from draftline_server.wire import HEADER, Add, Cancel, Command, Loaded, Propose, Stepped, frame
+from draftline_engine import LoadError, Update, load_engine
+from draftline_server.intake import Intake
+from draftline_server.wire import HEADER, Loaded, Stepped, frame
 
 
 def main(descriptor: int) -> None:
@@ -27,6 +28,7 @@ def main(descriptor: int) -> None:
     except LoadError as error:
         server.sendall(frame(error))
         return
+    intake = Intake(engine, inbox.put)
     # What is loaded stays for good, and a collection that walked it would stall a step.
     gc.freeze()
     backend = engine.target.backend
@@ -35,19 +37,10 @@ def main(descriptor: int) -> None:
     )
 
     while True:
-        while not (engine.has_work and inbox.empty()):
-            _obey(engine, *inbox.get())
-        server.sendall(frame(Stepped(engine.step(), engine.stats())))
-
-
-def _obey(engine: Engine, request_id: int, command: Command) -> None:
-    match command:
-        case Add(request, candidates):
-            engine.add(request_id, request, candidates)
-        case Propose(request, lookahead_k):
-            engine.propose(request_id, request, lookahead_k)
-        case Cancel():
-            engine.cancel(request_id)
+        refusals: list[Update] = []
+        while not ((engine.has_work or refusals) and inbox.empty()):
+            refusals += intake.obey(*inbox.get())
+        server.sendall(frame(Stepped(refusals + engine.step(), engine.stats())))
 
 
 def _receive(server: socket.socket, inbox: queue.SimpleQueue[Any]) -> None:

@@ -12,6 +12,7 @@ PREFIX = "draftline_"
 OUTCOMES = (
     "stop",
     "length",
+    "tool_calls",
     "answered",
     "cancelled",
     "deadline",

@@ -12,6 +12,7 @@ from draftline_server.wire import Loaded
 FINISH_REASONS: dict[Ending | None, pb.FinishReason.ValueType] = {
     Ending.STOP: pb.FINISH_REASON_STOP,
     Ending.LENGTH: pb.FINISH_REASON_LENGTH,
+    Ending.TOOL_CALLS: pb.FINISH_REASON_TOOL_CALLS,
 }
 
 
@@ -30,12 +31,18 @@ def token_chunks(update: Update, seconds_each: float, is_first: bool) -> list[pb
 
 def _token_chunk(token: Token) -> pb.TokenChunk:
     chunk = pb.TokenChunk(token_id=token.id, text=token.text, is_speculative_accepted=token.accepted)
+    if token.tool_calls:
+        chunk.tool_calls.extend(_tool_calls(token))
     if token.logprobs:
         chunk.logprob = token.logprobs.chosen
         chunk.top_logprobs.extend(
             pb.TokenLogprob(token_id=i, logprob=value) for i, value in token.logprobs.top
         )
     return chunk
+
+
+def _tool_calls(token: Token) -> list[pb.ToolCall]:
+    return [pb.ToolCall(**call._asdict()) for call in token.tool_calls]
 
 
 def candidate_tree(update: Update) -> pb.DraftCandidateTree:
@@ -63,6 +70,7 @@ def verification_result(
         seed=last.seed,
         text="".join(token.text for token in tokens),
         usage=pb.Usage(**last.usage._asdict()),
+        tool_calls=[call for token in tokens for call in _tool_calls(token)],
     )
 
 
@@ -85,4 +93,5 @@ def model_info(settings: ServerSettings, loaded: Loaded) -> pb.ModelInfo:
         speculation=settings.engine.speculation,
         has_chat_template=loaded.tokenizer.has_chat_template,
         version=version("draftline"),
+        tool_format=loaded.tokenizer.dialect.syntax.family if loaded.tokenizer.has_chat_template else "",
     )

@@ -118,7 +118,7 @@ def test_a_drafter_that_knows_the_text_yields_the_targets_tokens(prompt, rest):
 def engine_request(tokens):
     request = request_for(tokens)
     sampler = Sampler(request.sampling, GenerationDefaults(), tokens)
-    return RequestState(0, request, None, sampler, None)
+    return RequestState(request, None, sampler, None, None)
 
 
 @pytest.mark.parametrize("drafter", ["Qwen2.5", "Phi-4"])

@@ -65,7 +65,14 @@ def test_the_start_token_comes_once(sentencepiece):
         assert token_ids.count(0) == 1
 
 
-@given(st.lists(st.builds(Message, st.sampled_from(["system", "user", "assistant"]), st.text()), min_size=1))
+@given(
+    st.lists(
+        st.builds(
+            Message, st.sampled_from(["system", "user", "assistant"]), st.text(), st.just(()), st.just("")
+        ),
+        min_size=1,
+    )
+)
 def test_chat_ids_are_the_templates(smol, messages):
     ours, theirs = smol
     expected = theirs.apply_chat_template([m._asdict() for m in messages], add_generation_prompt=True)

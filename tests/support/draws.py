@@ -18,6 +18,12 @@ def varied_draws(count, vocabulary):
         offsets = [generator.choice([0, -100, 5, -1.5]) for _ in token_ids]
         return Adjustment(np.array(token_ids, np.int32), np.float32(penalties), np.float32(offsets))
 
+    def allowed():
+        share = generator.choice([0, 0.02, 0.5, 0.99])
+        flags = [generator.random() < share for _ in range(vocabulary)]
+        flags[generator.randrange(vocabulary)] = True
+        return np.packbits(flags, bitorder="little")
+
     draws = [
         Draw(
             seed=generator.choice([0, -1, 2**63 - 1, -(2**63), generator.getrandbits(63)]),
@@ -27,6 +33,7 @@ def varied_draws(count, vocabulary):
             top_p=generator.choice([1, 1, 1e-9, 0.45, 0.93]),
             min_p=generator.choice([0, 0, 0.05, 1]),
             adjustment=adjustment() if generator.random() < 0.4 else None,
+            allowed=allowed() if generator.random() < 0.3 else None,
         )
         for _ in range(count)
     ]

@@ -116,14 +116,13 @@ class BridgedModel(DraftModel):
         return [(text, chance / scale, is_new) for text, chance, is_new in continuations]
 
     def _rank(self, nodes: Sequence[tuple[Draft, int]]) -> list[dict[int, float]]:
-        """The likeliest tokens after each node, under the request's own noise and penalties."""
+        """The likeliest tokens after each node, under the request's own noise, penalties and mask."""
         chances = [self._chances[draft.request][node] for draft, node in nodes]
         chances = [defaultdict(float, {t: c for t, c in row.items() if c > LEAST_CHANCE}) for row in chances]
         ranked = [dict(heapq.nlargest(RANKS, row.items(), key=lambda entry: entry[1])) for row in chances]
         draws = [draft.request.sampler.draws(draft.tree, [node])[0] for draft, node in nodes]
-        if noisy := [
-            i for i, draw in enumerate(draws) if chances[i] and (draw.temperature or draw.adjustment)
-        ]:
+        is_plain = [not (draw.temperature or draw.adjustment) and draw.allowed is None for draw in draws]
+        if noisy := [index for index, row in enumerate(chances) if row and not is_plain[index]]:
             backend = self.model.backend
             entries = [(row, *entry) for row, index in enumerate(noisy) for entry in chances[index].items()]
             rows, tokens, values = map(list, zip(*entries, strict=True))

@@ -25,6 +25,8 @@ class Draft:
         self._opinions: defaultdict[int, Opinions] = defaultdict(dict)
         self._asked: defaultdict[str, set[int]] = defaultdict(set)
         self._declined: set[str] = set()
+        self._forced: set[int] = set()  # Nodes after which a constraint allows only one token.
+        self._add_forced(ROOT)
 
     def is_open(self, drafter: str, node: int) -> bool:
         """Whether the drafter may still be asked what follows the node."""
@@ -37,16 +39,15 @@ class Draft:
     def offer(self, drafter: str, parent: int, confidences: Mapping[int, float]) -> None:
         """Take a drafter's guesses at the next token, best first. There may be none."""
         self._asked[drafter].add(parent)
-        if not confidences:
+        if guide := self.request.sampler.guide_at(self.tree, parent):
+            confidences = {token: value for token, value in confidences.items() if guide.allows(token)}
+        if not confidences or parent in self._forced:
             return
         self._opinions[parent][drafter] = confidences
         for token, probability in self._calibration.probabilities(self._opinions[parent]).items():
-            node = self.tree.add(parent, token)
+            if (node := self.tree.child(parent, token)) is None:
+                self._add_forced(node := self._add(parent, token))
             self.tree.probabilities[node] = probability
-            if node == len(self.reach):
-                self.reach.append(0.0)
-                self.children.append([])
-                self.children[parent].append(node)
         below = list(self.children[parent])
         for node in below:
             self.reach[node] = self.reach[self.tree.parents[node]] * self.tree.probabilities[node]
@@ -57,7 +58,7 @@ class Draft:
 
     def offered_by(self, drafter: str, parent: int) -> list[float] | None:
         """The probabilities of a drafter's guesses after a node, if it has answered for that node."""
-        if parent not in self._asked[drafter]:
+        if parent not in self._asked[drafter] or parent in self._forced:
             return None
         guesses, tree = self._opinions[parent].get(drafter, {}), self.tree
         return [tree.probabilities[node] for node in self.children[parent] if tree.tokens[node] in guesses]
@@ -66,7 +67,21 @@ class Draft:
         """Once the step is over: the guesses along the true path, checked or not, and each true token."""
         node: int | None = ROOT
         for token in self.request.tokens[self._length :]:
-            if node is None or not self._opinions[node]:
+            if node is None or not (self._opinions[node] or node in self._forced):
                 return
-            yield self._opinions[node], token
+            if self._opinions[node]:
+                yield self._opinions[node], token
             node = self.tree.child(node, token)
+
+    def _add(self, parent: int, token: int) -> int:
+        self.children[parent].append(node := self.tree.add(parent, token))
+        self.children.append([])
+        self.reach.append(self.reach[parent])
+        return node
+
+    def _add_forced(self, node: int) -> None:
+        """Text that a constraint forces is a draft that costs nothing and is never wrong."""
+        guide = self.request.sampler.guide_at(self.tree, node)
+        while guide and self.tree.depths[node] < self.depth and (token := guide.forced) is not None:
+            self._forced.add(node)
+            node, guide = self._add(node, token), guide.after(token)

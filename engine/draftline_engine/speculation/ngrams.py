@@ -11,7 +11,6 @@ from draftline_engine.costs import Work
 from draftline_engine.speculation.draft import Draft
 from draftline_engine.state import RequestState
 from draftline_engine.text.search import as_characters
-from draftline_engine.update import Ending
 
 LONGEST_MATCH = 24
 EVEN_ODDS_MATCH = 3  # A first guess, which calibration corrects.
@@ -59,7 +58,7 @@ class NgramDrafter:
 
     def release(self, request: RequestState) -> None:
         self._texts.pop(request, None)
-        if request.ending in (Ending.STOP, Ending.LENGTH) and request.usage.output_tokens:
+        if request.ending and request.ending.ends_output and request.usage.output_tokens:
             # With the end of the prompt, so that the output's first tokens can be found too.
             start = max(0, len(request.request.prompt_tokens) - STORE_KEY_LENGTHS[0])
             self.store.add(request.request.cache_salt, as_characters(request.tokens[start:]))
@@ -73,9 +72,9 @@ class NgramDrafter:
             if not draft.is_open(self.name, node):
                 return
             draft.offer(self.name, node, {token: length / (length + EVEN_ODDS_MATCH)})
-            node = draft.tree.add(node, token)
-            if draft.reach[node] < draft.floor:
+            if (child := draft.tree.child(node, token)) is None or draft.reach[child] < draft.floor:
                 return
+            node = child
 
 
 class OutputStore:

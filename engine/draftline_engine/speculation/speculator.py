@@ -13,7 +13,6 @@ from draftline_engine.speculation.fixed import grow_to_depth
 from draftline_engine.speculation.lookahead import Lookahead, parse_policy
 from draftline_engine.state import RequestState
 from draftline_engine.tree import Tree
-from draftline_engine.update import Ending
 
 
 class Speculator:
@@ -73,7 +72,7 @@ class Speculator:
         """The request has ended, or was preempted."""
         for drafter in self.drafters:
             drafter.release(request)
-        if self._auto and request.ending in (Ending.STOP, Ending.LENGTH):
+        if self._auto and request.ending and request.ending.ends_output:
             self._auto.note_ending(request)
 
     def _open(self, depths: Mapping[RequestState, int], are_shown: bool = False) -> list[Draft]:

@@ -60,14 +60,14 @@ class Detokenizer:
 
     def __init__(self, spell: Spelling) -> None:
         self._spell = spell
-        self._first = True
+        self.is_at_start = True
         self._utf8 = codecs.getincrementaldecoder("utf-8")(errors="replace")
 
     def push(self, token: int) -> str:
         """The characters that the token completes."""
-        spelled = self._spell(token, self._first)
+        spelled = self._spell(token, self.is_at_start)
         # A skipped special token leaves the next one first.
-        self._first = self._first and not self._spell(token, False)
+        self.is_at_start = self.is_at_start and not self._spell(token, False)
         return self._utf8.decode(spelled)
 
     def flush(self) -> str:

@@ -3,7 +3,7 @@
 import json
 import re
 import secrets
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -11,9 +11,12 @@ from typing import Any
 import tokenizers
 
 from draftline_engine.errors import InvalidRequest, LoadError, first_line
-from draftline_engine.request import Message
+from draftline_engine.request import Message, Tool, ToolCall
 from draftline_engine.text.detokenizer import Detokenizer, Speller
+from draftline_engine.text.json_text import read_object, write_json
 from draftline_engine.text.search import any_of
+from draftline_engine.tools.dialect import Dialect, Turn
+from draftline_engine.tools.syntax import UNDECLARED_MARKERS
 
 
 class Tokenizer:
@@ -29,12 +32,14 @@ class Tokenizer:
         self._template = chat_template
         self._named_tokens = named_tokens
         self._spellers = {keep: Speller(encoder, keep) for keep in (False, True)}
+        markup = "".join([chat_template or "", *UNDECLARED_MARKERS])
         self.markers: dict[str, int] = {
             token.content: token_id
             for token_id, token in encoder.get_added_tokens_decoder().items()
-            if token.special or (token.content.strip() and token.content in (chat_template or ""))
+            if token.special or (token.content.strip() and token.content in markup)
         }
         self._marker_pattern = any_of(self.markers)
+        self.dialect = Dialect.of(chat_template, self._render_turns) if chat_template else Dialect()
 
     def __getstate__(self) -> dict[str, Any]:
         # That encoder would forget, on its way through a pickle, that markers are text.
@@ -72,25 +77,29 @@ class Tokenizer:
         start = self._named_tokens.get("bos_token")
         return _encode(self._encoder, text, add_special_tokens=not (start and text.startswith(start)))
 
-    def encode_chat(self, messages: Sequence[Message]) -> list[int]:
+    def encode_chat(self, messages: Sequence[Message], tools: Sequence[Tool] = ()) -> list[int]:
         """The prompt for the assistant's next turn. Only the template can write a marker."""
-        if not any(self._marker_pattern.search(message.content) for message in messages):
-            return self.encode_markup(self.render(messages))
-
-        # Markers in the messages go through the template in a disguise that no caller can guess.
+        # Markers in the caller's text go through the template in a disguise that no caller can guess.
         secret = secrets.token_hex(16)
-        disguised = [
-            Message(role, self._marker_pattern.sub(lambda m: f"{secret}{m[0].encode().hex()};", content))
-            for role, content in messages
-        ]
+
+        def disguise(text: str) -> str:
+            return self._marker_pattern.sub(lambda m: f"{secret}{m[0].encode().hex()};", text)
+
+        prompt = self.render(*_rewritten(messages, tools, disguise))
+        if secret not in prompt:
+            return self.encode_markup(prompt)
         token_ids = []
-        for part in self._marker_pattern.split(self.render(disguised)):
+        for part in self.split_markers(prompt):
             if part in self.markers:
                 token_ids.append(self.markers[part])
             else:
                 text = re.sub(f"{secret}([0-9a-f]+);", lambda m: bytes.fromhex(m[1]).decode(), part)
                 token_ids += self.encode_text(text)
         return token_ids
+
+    def split_markers(self, text: str) -> list[str]:
+        """Markers, and the text between them."""
+        return [part for part in self._marker_pattern.split(text) if part]
 
     def encode_markup(self, text: str) -> list[int]:
         """A part of a prompt, in which markers count as such."""
@@ -112,14 +121,18 @@ class Tokenizer:
         detokenizer = self.detokenizer(keep_special_tokens)
         return "".join(map(detokenizer.push, token_ids)) + detokenizer.flush()
 
-    def render(self, messages: Sequence[Message]) -> str:
+    def render(self, messages: Sequence[Message], tools: Sequence[Tool] = ()) -> str:
+        return self._render_turns(*self.dialect.arrange(messages, tools))
+
+    def _render_turns(self, turns: list[Turn], tools: list[Any] | None) -> str:
         from transformers.utils.chat_template_utils import render_jinja_template
 
         if self._template is None:
             raise InvalidRequest("messages need a chat template, which this model lacks: send a prompt")
         try:
             rendered, _ = render_jinja_template(  # type: ignore[str-unpack]  # It returns a pair.
-                [[message._asdict() for message in messages]],
+                [turns],
+                tools,
                 chat_template=self._template,
                 add_generation_prompt=True,
                 **self._named_tokens,
@@ -138,6 +151,28 @@ class Tokenizer:
         encoder = tokenizers.Tokenizer.from_str(json.dumps(description))
         encoder.encode_special_tokens = True
         return encoder
+
+
+def _rewritten(
+    messages: Sequence[Message], tools: Sequence[Tool], rewrite: Callable[[str], str]
+) -> tuple[list[Message], list[Tool]]:
+    """All of a caller's text. JSON is rewritten once its escapes, which may hide anything, are undone."""
+
+    def in_json(field: str, text: str) -> str:
+        return rewrite(write_json(read_object(field, text)))
+
+    turns = []
+    for index, (role, content, calls, answered) in enumerate(messages):
+        field = f"messages[{index}].tool_calls"
+        calls = [
+            ToolCall(rewrite(call_id), name, in_json(f"{field}[{place}].arguments", arguments))
+            for place, (call_id, name, arguments) in enumerate(calls)
+        ]
+        turns.append(Message(role, rewrite(content), calls, rewrite(answered)))
+    return turns, [
+        Tool(tool.name, rewrite(tool.description), in_json(f"tools[{index}].parameters", tool.schema))
+        for index, tool in enumerate(tools)
+    ]
 
 
 def _encode(encoder: tokenizers.Tokenizer, text: str, add_special_tokens: bool = False) -> list[int]:

@@ -1,7 +1,9 @@
 """The stop rules, and the text that they let through."""
 
+from collections import deque
 from collections.abc import Collection, Sequence
 
+from draftline_engine.constraints.guide import Guide
 from draftline_engine.text.detokenizer import Detokenizer
 from draftline_engine.update import Ending
 
@@ -14,20 +16,25 @@ class Transcript:
     ) -> None:
         self.ending: Ending | None = None
         self.remaining = limit
+        self.call_tokens: deque[int] = deque()  # Kept from the text while they may be tool calls.
         self._detokenizer = detokenizer
         self._stop_strings = stop_strings
         self._stop_tokens = stop_tokens
         self._held = ""  # What may yet turn out to start a stop string.
 
-    def push(self, token: int) -> str:
+    def push(self, token: int, guide: Guide | None = None) -> str:
         """The text that is now safe to send. Sets `ending` if this token is the last."""
         self.remaining -= 1
-        text = self._held
-        if token in self._stop_tokens:
+        if token in self._stop_tokens or (guide and guide.has_ended):
             self.ending = Ending.STOP
         else:
-            text += self._detokenizer.push(token)
-            self.ending = None if self.remaining else Ending.LENGTH
+            self.call_tokens.append(token)
+            is_complete = guide and guide.is_complete
+            self.ending = Ending.STOP if is_complete else None if self.remaining else Ending.LENGTH
+        kept = guide.call_length if guide and (guide.is_calling or not self.ending) else 0
+        text = self._held
+        while len(self.call_tokens) > kept:
+            text += self._detokenizer.push(self.call_tokens.popleft())
         if self.ending:
             text += self._detokenizer.flush()
 

@@ -14,7 +14,7 @@ _Ints: TypeAlias = NDArray[np.int32]
 def instruction_sets() -> list[str]: ...
 def sample(
     logits: _Floats,
-    draws: Sequence[tuple[int, int, float, int, float, float, Adjustment | None]],
+    draws: Sequence[tuple[int, int, float, int, float, float, Adjustment | None, NDArray[np.uint8] | None]],
     ranks: int,
     isa: str,
     threads: int,

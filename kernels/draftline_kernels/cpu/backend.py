@@ -90,6 +90,7 @@ class CpuBackend(Backend):
 
     def sample(self, logits: Tensor, draws: Sequence[Draw], ranks: int) -> Ranking:
         settings = [
-            (d.seed, d.position, d.temperature, d.top_k, d.top_p, d.min_p, d.adjustment) for d in draws
+            (d.seed, d.position, d.temperature, d.top_k, d.top_p, d.min_p, d.adjustment, d.allowed)
+            for d in draws
         ]
         return Ranking(*_native.sample(logits.numpy(), settings, ranks, self.isa, self.threads))

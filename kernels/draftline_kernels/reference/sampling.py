@@ -50,6 +50,9 @@ def lowest_kept(logits: Tensor, draw: Draw) -> Tensor:
 def rank_tokens(logits: Tensor, draw: Draw, ranks: int) -> tuple[list[int], list[float]]:
     if draw.adjustment is not None:
         logits = adjust(logits, draw.adjustment)
+    if draw.allowed is not None:
+        is_allowed = np.unpackbits(draw.allowed, count=len(logits), bitorder="little")
+        logits = logits.masked_fill(torch.from_numpy(is_allowed == 0), -torch.inf)
     if not logits.max().isfinite():
         return [NO_TOKEN] * ranks, [0.0] * ranks
     scores = logits.double()

@@ -37,7 +37,7 @@ def rank_on_device(logits: Tensor, draws: Sequence[Draw], ranks: int) -> Tensor:
     chunks = triton.cdiv(vocabulary, CHUNK)
     if chunks > MOST_CHUNKS:
         raise BackendError(f"the vocabulary has over {CHUNK * MOST_CHUNKS} tokens: pass --backend cpu")
-    logits = _adjusted(logits, draws)
+    logits = _masked(_adjusted(logits, draws), draws)
     keys = _upload(np.array([(d.seed, d.position, d.top_k) for d in draws], np.int64), logits)
     filters = _upload(np.array([(d.temperature, d.top_p, _log(d.min_p)) for d in draws], np.float64), logits)
 
@@ -74,6 +74,17 @@ def _adjusted(logits: Tensor, draws: Sequence[Draw]) -> Tensor:
     places = (_upload(rows, logits), token_ids.long())
     chosen = logits[places]
     return logits.index_put(places, torch.where(chosen > 0, chosen / penalties, chosen * penalties) + offsets)
+
+
+def _masked(logits: Tensor, draws: Sequence[Draw]) -> Tensor:
+    """A copy without the tokens that are not allowed, if there are any. They cross the bus as bits."""
+    if all(draw.allowed is None for draw in draws):
+        return logits
+    vocabulary = logits.shape[1]
+    anything = np.full(triton.cdiv(vocabulary, 8), 255, np.uint8)
+    allowed = _upload(np.stack([anything if d.allowed is None else d.allowed for d in draws]), logits)
+    bits = allowed[..., None] >> torch.arange(8, dtype=torch.uint8, device=logits.device) & 1
+    return logits.masked_fill(bits.flatten(1)[:, :vocabulary] == 0, -math.inf)
 
 
 def _upload(array: np.ndarray, beside: Tensor) -> Tensor:

@@ -30,7 +30,7 @@ class _ToolModeEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_ToolMode.Val
     TOOL_MODE_AUTO: _ToolMode.ValueType  # 1
     """It answers with text or with calls."""
     TOOL_MODE_NONE: _ToolMode.ValueType  # 2
-    """It sees the tools, and answers with text."""
+    """It is not shown the tools, and answers with text."""
     TOOL_MODE_REQUIRED: _ToolMode.ValueType  # 3
     """It answers with calls alone."""
 
@@ -42,7 +42,7 @@ TOOL_MODE_UNSPECIFIED: ToolMode.ValueType  # 0
 TOOL_MODE_AUTO: ToolMode.ValueType  # 1
 """It answers with text or with calls."""
 TOOL_MODE_NONE: ToolMode.ValueType  # 2
-"""It sees the tools, and answers with text."""
+"""It is not shown the tools, and answers with text."""
 TOOL_MODE_REQUIRED: ToolMode.ValueType  # 3
 """It answers with calls alone."""
 Global___ToolMode: _TypeAlias = ToolMode  # noqa: Y015
@@ -1017,7 +1017,7 @@ class Limits(_message.Message):
     max_prompt_bytes: _builtins.int
     """UTF-8 bytes in a prompt, or in all messages with their calls."""
     max_messages: _builtins.int
-    """Messages in a conversation."""
+    """Messages in a conversation, and also the calls in all of them."""
     max_stop_strings: _builtins.int
     """Entries in stop."""
     max_stop_bytes: _builtins.int

@@ -23,8 +23,9 @@ using Ints = Array<std::int32_t>;
 using Floats = Array<float>;
 using ViewTuple = std::tuple<Index, Index, bool>;
 using RoutingTuple = std::tuple<Index, Index, Index, bool, float, Index>;
-using DrawTuple = std::tuple<std::int64_t, std::uint32_t, double, Index, double, double,
-                             std::optional<std::tuple<Ints, Floats, Floats>>>;
+using DrawTuple =
+    std::tuple<std::int64_t, std::uint32_t, double, Index, double, double,
+               std::optional<std::tuple<Ints, Floats, Floats>>, std::optional<Array<std::uint8_t>>>;
 
 auto span(const auto& array) { return std::span(array.data(), array.size()); }
 
@@ -72,8 +73,9 @@ auto sample_rows(const nb::ndarray<float, nb::ndim<2>, nb::device::cpu>& logits,
                  const std::vector<DrawTuple>& settings, Index ranks, const std::string& isa, int threads) {
   require(logits.size() == 0 || logits.stride(1) == 1, "each row of logits must be contiguous");
   std::vector<Draw> draws;
-  for (const auto& [seed, position, temperature, top_k, top_p, min_p, adjustment] : settings) {
-    Draw& draw = draws.emplace_back(Draw{seed, position, temperature, top_k, top_p, min_p, {}, {}, {}});
+  for (const auto& [seed, position, temperature, top_k, top_p, min_p, adjustment, allowed] : settings) {
+    Draw& draw = draws.emplace_back(Draw{seed, position, temperature, top_k, top_p, min_p, {}, {}, {}, {}});
+    if (allowed) draw.allowed = span(*allowed);
     if (!adjustment) continue;
     draw.adjusted = span(std::get<0>(*adjustment));
     draw.penalties = span(std::get<1>(*adjustment));

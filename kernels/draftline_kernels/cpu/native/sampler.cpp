@@ -73,13 +73,23 @@ class RowSampler {
   }
 
   const float* adjust(const float* row, const Draw& draw) {
-    if (draw.adjusted.empty()) return row;
+    if (draw.adjusted.empty() && draw.allowed.empty()) return row;
     adjusted_.assign(row, row + vocabulary_);
     for (std::size_t i = 0; i < draw.adjusted.size(); ++i) {
       float& logit = adjusted_[draw.adjusted[i]];
       logit = (logit > 0 ? logit / draw.penalties[i] : logit * draw.penalties[i]) + draw.offsets[i];
     }
+    ban_all_but(draw.allowed);
     return adjusted_.data();
+  }
+
+  void ban_all_but(std::span<const std::uint8_t> allowed) {
+    for (Index byte = 0; byte < std::ssize(allowed); ++byte) {
+      if (allowed[byte] == UINT8_MAX) continue;
+      for (Index token = 8 * byte; token < std::min(8 * byte + 8, vocabulary_); ++token) {
+        if (((allowed[byte] >> (token % 8)) & 1) == 0) adjusted_[token] = -HUGE_VALF;
+      }
+    }
   }
 
   // The least logit that passes top-k, top-p and min-p.
@@ -149,6 +159,8 @@ void check(const Draw& draw, Index vocabulary) {
           "the temperature must be finite and not negative");
   require(draw.penalties.size() == draw.adjusted.size() && draw.offsets.size() == draw.adjusted.size(),
           "an adjustment's arrays differ in length");
+  require(draw.allowed.empty() || std::ssize(draw.allowed) == ceil_div(vocabulary, 8),
+          "a mask needs one bit for each token");
   for (const Index token : draw.adjusted)
     require(within(token, vocabulary), "an adjusted token lies outside the vocabulary");
 }

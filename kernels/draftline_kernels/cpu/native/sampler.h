@@ -16,6 +16,7 @@ struct Draw {
   double top_p, min_p;
   std::span<const std::int32_t> adjusted;
   std::span<const float> penalties, offsets;
+  std::span<const std::uint8_t> allowed;  // One bit for each token, or empty.
 };
 
 struct Ranking {

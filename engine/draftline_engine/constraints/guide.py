@@ -1,0 +1,124 @@
+"""What may follow one output, under its constraint and its tools."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import TYPE_CHECKING
+
+import numpy as np
+from numpy.typing import NDArray
+
+from draftline_engine.errors import InvalidRequest
+
+if TYPE_CHECKING:
+    from draftline_engine.constraints.parse import Parse
+    from draftline_engine.constraints.vocabulary import Vocabulary
+
+
+@dataclass(frozen=True, slots=True)
+class Rules:
+    vocabulary: Vocabulary
+    ignore_eos: bool
+    triggers: tuple[bytes, ...] = ()
+    later_calls: Parse | None = None  # Where calls may follow text: their parse, at its start.
+
+
+@dataclass(eq=False)
+class Guide:
+    """The output is read as an answer and as calls at once, until it can only be one of them.
+
+    Each place in a tree has its own guide, which keeps its mask and the guides that follow it.
+    """
+
+    rules: Rules
+    is_free: bool  # The output may be any text, so nothing is masked.
+    answer: Parse | None
+    calls: Parse | None
+    call_length: int = 0  # The newest tokens that are, or may turn out to be, calls.
+    call_start: bytes = b""  # Their bytes, until they hold a trigger.
+    has_ended: bool = False
+
+    def __post_init__(self) -> None:
+        self._parses = [parse for parse in (self.answer, self.calls) if parse]
+        self._following: dict[int, Guide | None] = {}
+
+    @property
+    def is_calling(self) -> bool:
+        return not (self.is_free or self.answer)
+
+    @property
+    def is_complete(self) -> bool:
+        """Nothing can follow."""
+        return self.has_ended or (not self.is_free and all(parse.is_complete for parse in self._parses))
+
+    @property
+    def is_slow(self) -> bool:
+        return any(parse.compiled.is_slow for parse in self._parses)
+
+    @cached_property
+    def mask(self) -> NDArray[np.uint8] | None:
+        if self.is_free:
+            return None
+        return np.frombuffer(self._bits.to_bytes(-(-self.rules.vocabulary.size // 8), "little"), np.uint8)
+
+    @property
+    def forced(self) -> int | None:
+        """The only token that may come next."""
+        is_forced = not (self.is_free or self.is_complete) and self._bits.bit_count() == 1
+        return self._bits.bit_length() - 1 if is_forced else None
+
+    def allows(self, token: int) -> bool:
+        return self.is_free or (not self.is_complete and bool(self._bits >> token & 1))
+
+    def after(self, token: int) -> Guide | None:
+        """The guide for a node below this one, unless its token does not fit."""
+        if token not in self._following:
+            answer, calls = (parse and parse.copy() for parse in (self.answer, self.calls))
+            self._following[token] = self._step(token, answer, calls)
+        return self._following[token]
+
+    def advance(self, token: int) -> Guide:
+        """As `after`, but this guide is used up, which spares a copy as long as the output."""
+        if following := self._following.get(token) or self._step(token, self.answer, self.calls):
+            return following
+        self.check()
+        raise InvalidRequest(f"generated_tokens must fit the constraint and the tools, but {token} does not")
+
+    def check(self) -> None:
+        """Raises if a grammar has failed, and not the model."""
+        if fault := next(filter(None, (parse.fault for parse in self._parses)), None):
+            raise InvalidRequest(fault)
+        if not (self.is_free or self._bits):
+            raise InvalidRequest(f"{self._parses[0].compiled.field} cannot be met with this model's tokens")
+
+    @cached_property
+    def _bits(self) -> int:
+        vocabulary, bits = self.rules.vocabulary, 0
+        for parse in self._parses:
+            bits |= parse.next_tokens()
+            if parse.fault:
+                return 0
+        may_end, bits = bits >> vocabulary.size, bits & vocabulary.text_bits
+        return bits | vocabulary.end_bits if may_end and not (bits and self.rules.ignore_eos) else bits
+
+    def _step(self, token: int, answer: Parse | None, calls: Parse | None) -> Guide | None:
+        rules = self.rules
+        if token in rules.vocabulary.ends and not self.is_free:
+            answer, calls = (parse if parse and parse.may_end else None for parse in (answer, calls))
+            return (
+                Guide(rules, False, answer, calls, self.call_length, has_ended=True)
+                if answer or calls
+                else None
+            )
+
+        answer = answer if answer and answer.take(token) else None
+        length, start = self.call_length + 1, self.call_start
+        if not (calls and calls.take(token)):
+            calls, length, start = rules.later_calls and rules.later_calls.copy(), 1, b""
+            if not (self.is_free and calls and calls.take(token)):
+                return Guide(rules, self.is_free, answer, None) if self.is_free or answer else None
+        start += rules.vocabulary.tokens[token]
+        if (self.is_free or answer) and not any(trigger in start for trigger in rules.triggers):
+            return Guide(rules, self.is_free, answer, calls, length, start)
+        return Guide(rules, False, None, calls, length)

@@ -1,0 +1,39 @@
+"""Tries to compile a grammar in a process of its own.
+
+llguidance can take minutes, or overflow its stack, on a grammar of a few kilobytes. A thread could not be
+stopped then. This file is also that process's script, so it imports nothing of the engine.
+"""
+
+import resource
+import signal
+import subprocess
+import sys
+
+CPU_SECONDS = 0.6
+MEMORY_BYTES = 2**30
+
+
+def fault_in(grammar: str) -> str:
+    """Empty if the grammar compiles within the limits."""
+    trial = subprocess.run([sys.executable, "-P", __file__], input=grammar.encode(), capture_output=True)
+    if trial.returncode < 0:
+        return f"it is too complex to compile within {CPU_SECONDS} seconds of processor time"
+    trial.check_returncode()
+    return trial.stdout.decode()
+
+
+def _try() -> None:
+    from llguidance import LLMatcher, LLTokenizer
+
+    grammar = sys.stdin.read()
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    resource.setrlimit(resource.RLIMIT_DATA, (MEMORY_BYTES, MEMORY_BYTES))
+    signal.setitimer(signal.ITIMER_PROF, CPU_SECONDS)
+    matcher = LLMatcher(LLTokenizer("byte"), grammar, log_level=0)
+    matcher.compute_bitmask()
+    if matcher.is_error():  # Perhaps only because it names the model's own tokens.
+        sys.stdout.buffer.write(LLMatcher.validate_grammar(grammar).encode())
+
+
+if __name__ == "__main__":
+    _try()

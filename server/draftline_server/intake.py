@@ -1,0 +1,60 @@
+"""Hands the server's commands to the engine. Grammars compile on other threads, so no step waits for one."""
+
+import threading
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+
+from draftline_engine import Ending, Engine, InvalidRequest, Request, Update, Usage
+from draftline_engine.state import RequestState
+from draftline_server.wire import Add, Cancel, Command, Propose
+
+COMPILERS = 4
+STACK_BYTES = 256 * 2**20  # llguidance recurses over a grammar. Only what it touches takes memory.
+
+
+class Intake:
+    def __init__(self, engine: Engine, repeat: Callable[[tuple[int, Command]], None]) -> None:
+        """`repeat` has a command come to `obey` again, on the engine's thread."""
+        self._engine = engine
+        self._repeat = repeat
+        self._preparing: dict[int, Future[RequestState] | None] = {}  # `None` once cancelled.
+        threading.stack_size(STACK_BYTES)
+        self._compilers = ThreadPoolExecutor(COMPILERS)
+        engine.compiler.vocabulary()
+
+    def obey(self, request_id: int, command: Command) -> list[Update]:
+        """Returns the request's refusal, if it has one."""
+        if isinstance(command, Cancel):
+            self._cancel(request_id)
+        elif request_id in self._preparing:
+            if prepared := self._preparing.pop(request_id):
+                return self._finish(request_id, command, prepared)
+        elif command.request.is_constrained:
+            future = self._preparing[request_id] = self._compilers.submit(
+                self._engine.prepare, command.request
+            )
+            future.add_done_callback(lambda _: self._repeat((request_id, command)))
+        else:
+            self._start(request_id, command, command.request)
+        return []
+
+    def _cancel(self, request_id: int) -> None:
+        if future := self._preparing.get(request_id):
+            self._preparing[request_id] = None
+            future.cancel()
+        self._engine.cancel(request_id)
+
+    def _finish(
+        self, request_id: int, command: Add | Propose, prepared: Future[RequestState]
+    ) -> list[Update]:
+        try:
+            self._start(request_id, command, prepared.result())
+        except InvalidRequest as error:
+            return [Update(request_id, (), Ending.INVALID, 0, Usage(), 0.0, reason=str(error))]
+        return []
+
+    def _start(self, request_id: int, command: Add | Propose, request: Request | RequestState) -> None:
+        if isinstance(command, Add):
+            self._engine.add(request_id, request, command.candidates)
+        else:
+            self._engine.propose(request_id, request, command.lookahead_k)
