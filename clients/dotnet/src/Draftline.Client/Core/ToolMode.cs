@@ -6,7 +6,7 @@ public enum ToolMode
     /// <summary>It answers with text or with calls.</summary>
     Auto,
 
-    /// <summary>It sees the tools, and answers with text.</summary>
+    /// <summary>It is not shown the tools, and answers with text.</summary>
     None,
 
     /// <summary>It answers with calls alone.</summary>

@@ -171,7 +171,7 @@ namespace Draftline.V1 {
     /// </summary>
     [pbr::OriginalName("TOOL_MODE_AUTO")] Auto = 1,
     /// <summary>
-    /// It sees the tools, and answers with text.
+    /// It is not shown the tools, and answers with text.
     /// </summary>
     [pbr::OriginalName("TOOL_MODE_NONE")] None = 2,
     /// <summary>
@@ -7663,7 +7663,7 @@ namespace Draftline.V1 {
     public const int MaxMessagesFieldNumber = 3;
     private int maxMessages_;
     /// <summary>
-    /// Messages in a conversation.
+    /// Messages in a conversation, and also the calls in all of them.
     /// </summary>
     [global::System.Diagnostics.DebuggerNonUserCodeAttribute]
     [global::System.CodeDom.Compiler.GeneratedCode("protoc", null)]
