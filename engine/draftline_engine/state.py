@@ -99,6 +99,15 @@ class RequestState:
 
     def update(self, tokens: Sequence[Token] = (), proposal: Candidates | None = None) -> Update:
         waited = self._queue_seconds or 0.0
+        scheduled_at = self._arrival + waited
         return Update(
-            self.id, tokens, self.ending, self.sampler.seed, self.usage, waited, proposal, self.reason
+            self.id,
+            tokens,
+            self.ending,
+            self.sampler.seed,
+            self.usage,
+            waited,
+            proposal,
+            self.reason,
+            scheduled_at,
         )

@@ -62,3 +62,4 @@ class Update:
     queue_seconds: float
     proposal: Candidates | None = None
     reason: str = ""
+    scheduled_at: float = 0.0  # When it left the queue, by `time.monotonic`, which processes share.

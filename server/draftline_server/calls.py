@@ -3,13 +3,14 @@
 import asyncio
 import logging
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
+from draftline.v1 import inference_pb2 as pb
 from draftline_engine import Update
 from draftline_server.errors import Overloaded
 from draftline_server.metrics import Metrics
-from draftline_server.statuses import Context, refusal_for
+from draftline_server.statuses import Caller, refusal_for
 
 LOGGED_LABEL_LENGTH = 1024
 
@@ -20,16 +21,22 @@ log = logging.getLogger(__name__)
 
 
 class Call:
-    def __init__(self, metrics: Metrics) -> None:
-        self.start = time.monotonic()
+    def __init__(self, rpc: str, given: pb.InferenceSessionContext, caller: Caller, metrics: Metrics) -> None:
+        self.rpc = rpc
+        self.given = given
+        self.session_id = given.session_id[:LOGGED_LABEL_LENGTH]
+        self.caller = caller
+        self.outcome = "cancelled"
+        self.start = self.end = time.monotonic()
         self.last: Update | None = None
         self._metrics = metrics
-        self._last_time = self.start
+        self._first_time = self._last_time = self.start
 
     def note(self, update: Update, arrival: float) -> float:
         """Take in an update. Returns the time that each of its tokens took."""
         elapsed, tokens = arrival - self._last_time, len(update.tokens)
         if tokens and self.last is None:
+            self._first_time = arrival
             self._metrics.queue_time.observe(update.queue_seconds)
             self._metrics.time_to_first_token.observe(elapsed)
         else:
@@ -38,18 +45,30 @@ class Call:
         self.last, self._last_time = update, arrival
         return elapsed / max(1, tokens)
 
+    def phases(self) -> list[tuple[str, float, float]]:
+        """Each with its start and end, if a token came."""
+        if not (self.last and self.last.usage.output_tokens):
+            return []
+        scheduled = self.last.scheduled_at
+        return [
+            ("queue", scheduled - self.last.queue_seconds, scheduled),
+            ("prompt", scheduled, self._first_time),
+            ("decode", self._first_time, self._last_time),
+        ]
+
 
 class Calls:
-    def __init__(self, capacity: int, metrics: Metrics) -> None:
+    def __init__(self, capacity: int, metrics: Metrics, trace: Callable[[Call], None] | None) -> None:
         self._capacity = capacity
         self._metrics = metrics
+        self._trace = trace
         self._open = 0
         self._idle = asyncio.Event()
         self._idle.set()
 
     @contextmanager
-    def admit(self, rpc: str, session_id: str, context: Context) -> Iterator[Call]:
-        call, outcome = Call(self._metrics), "cancelled"
+    def admit(self, rpc: str, given: pb.InferenceSessionContext, caller: Caller) -> Iterator[Call]:
+        call = Call(rpc, given, caller, self._metrics)
         self._open += 1
         self._idle.clear()
         try:
@@ -57,27 +76,31 @@ class Calls:
                 raise Overloaded(f"the queue is full, with {self._capacity} requests running or waiting")
             yield call
             if call.last and call.last.ending:
-                outcome = call.last.ending.value
+                call.outcome = call.last.ending.value
         except Exception as error:
-            outcome = refusal_for(error).outcome
+            call.outcome = refusal_for(error).outcome
             raise
         finally:
             self._open -= 1
             if not self._open:
                 self._idle.set()
-            remaining = context.time_remaining()
-            if outcome == "cancelled" and remaining is not None and remaining < DEADLINE_SLACK_SECONDS:
-                outcome = "deadline"
-            self._account(call, rpc, session_id, outcome)
+            remaining = caller.context.time_remaining()
+            if call.outcome == "cancelled" and remaining is not None and remaining < DEADLINE_SLACK_SECONDS:
+                call.outcome = "deadline"
+            self._account(call)
 
     async def wait_until_idle(self) -> None:
         await self._idle.wait()
 
-    def _account(self, call: Call, rpc: str, session_id: str, outcome: str) -> None:
-        seconds = time.monotonic() - call.start
-        self._metrics.requests.labels(outcome).inc()
+    def _account(self, call: Call) -> None:
+        call.end = time.monotonic()
+        seconds = call.end - call.start
+        self._metrics.requests.labels(call.outcome).inc()
         if call.last and call.last.ending:
             self._metrics.request_duration.observe(seconds)
-        fields = {"rpc": rpc, "session_id": session_id[:LOGGED_LABEL_LENGTH], "outcome": outcome}
+        fields = {"rpc": call.rpc, "session_id": call.session_id, "outcome": call.outcome}
+        fields |= {"tenant": call.caller.tenant} if call.caller.tenant else {}
         usage = call.last.usage._asdict() if call.last else {}
         log.info("request", extra={"fields": fields | {"seconds": round(seconds, 3)} | usage})
+        if self._trace:
+            self._trace(call)

@@ -21,6 +21,7 @@ from draftline_engine import (
     ToolChoice,
 )
 from draftline_engine.limits import check_count
+from draftline_server.tenants import scoped_salt
 from draftline_server.wire import Add, Propose
 
 PROMPT_FIELDS = ("prompt", "prompt_tokens", "messages")
@@ -37,19 +38,21 @@ class Door:
         self._tokenizer = tokenizer
         self._limits = limits
 
-    async def stream(self, request: pb.StreamInferenceRequest) -> Add:
-        return Add(await self._request(request.context))
+    async def stream(self, request: pb.StreamInferenceRequest, tenant: str) -> Add:
+        return Add(await self._request(request.context, tenant))
 
-    async def proposal(self, request: pb.ProposeDraftCandidatesRequest) -> Propose:
+    async def proposal(self, request: pb.ProposeDraftCandidatesRequest, tenant: str) -> Propose:
         lookahead_k = _optional(request, "lookahead_k")
         self._limits.check_lookahead(lookahead_k)
-        return Propose(await self._request(request.context), lookahead_k)
+        return Propose(await self._request(request.context, tenant), lookahead_k)
 
-    async def verification(self, request: pb.VerifyCandidatesRequest) -> tuple[Request, Candidates]:
+    async def verification(
+        self, request: pb.VerifyCandidatesRequest, tenant: str
+    ) -> tuple[Request, Candidates]:
         tokens, parents = request.candidates.candidate_tokens, request.candidates.parent_indices
         candidates = Candidates(tokens, parents) if parents else Candidates.chain(tokens)
         self._limits.check_candidates(candidates)
-        checked = await self._request(request.context, _optional(request.candidates, "seed"))
+        checked = await self._request(request.context, tenant, _optional(request.candidates, "seed"))
         return checked, Candidates(list(candidates.tokens), list(candidates.parents))
 
     async def tokenize(self, request: pb.TokenizeRequest) -> list[int]:
@@ -66,7 +69,9 @@ class Door:
         self._limits.check_token_ids("token_ids", token_ids)
         return await asyncio.to_thread(self._tokenizer.decode, token_ids, request.keep_special_tokens)
 
-    async def _request(self, context: pb.InferenceSessionContext, default_seed: int | None = None) -> Request:
+    async def _request(
+        self, context: pb.InferenceSessionContext, tenant: str, default_seed: int | None = None
+    ) -> Request:
         self._limits.check_label("session_id", context.session_id)
         self._limits.check_label("shared_prefix_key", context.shared_prefix_key)
         sampling = self._sampling(context.sampling, default_seed)
@@ -96,7 +101,12 @@ class Door:
             tool_choice=choice,
         )
         self._limits.check_request(request, prompt_field=given[0])
-        return replace(request, prompt_tokens=list(prompt), generated_tokens=list(context.generated_tokens))
+        return replace(
+            request,
+            prompt_tokens=list(prompt),
+            generated_tokens=list(context.generated_tokens),
+            cache_salt=scoped_salt(tenant, context.cache_salt),
+        )
 
     def _sampling(self, given: pb.SamplingParams, default_seed: int | None) -> SamplingParams:
         sampling = SamplingParams(

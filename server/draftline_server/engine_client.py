@@ -50,6 +50,12 @@ class EngineClient:
         self._ids = itertools.count()
         self._open: dict[Hashable, Updates] = {}
         self._closed: str | None = None
+        self._owed_since: float | None = None
+
+    def silence_seconds(self) -> float:
+        """A busy engine answers at every step, and an idle one owes nothing."""
+        since = self._owed_since
+        return 0.0 if since is None else time.monotonic() - since
 
     async def load(self, settings: EngineSettings) -> Loaded:
         self._writer.write(frame(settings))
@@ -64,6 +70,7 @@ class EngineClient:
         while True:
             stepped: Stepped = await self._receive()
             self.stats, now = stepped.stats, time.monotonic()
+            self._owed_since = now if self.stats.running or self.stats.waiting else None
             for update in stepped.updates:
                 if updates := self._open.get(update.request_id):
                     updates.put((update, now))
@@ -76,19 +83,23 @@ class EngineClient:
         if self._closed:
             raise Unavailable(self._closed)
         request_id = next(self._ids)
-        self._writer.write(frame((request_id, command)))
+        self._send(request_id, command)
         updates = self._open[request_id] = Updates()
         try:
             yield updates
         finally:
             if self._open.pop(request_id, None):
-                self._writer.write(frame((request_id, Cancel())))
+                self._send(request_id, Cancel())
 
     def close(self, reason: str) -> None:
         """End every request as unavailable, and take no more."""
         self._closed = self._closed or reason
         while self._open:
             self._open.popitem()[1].put(Unavailable(reason))
+
+    def _send(self, request_id: int, command: Command) -> None:
+        self._writer.write(frame((request_id, command)))
+        self._owed_since = self._owed_since or time.monotonic()
 
     async def _receive(self) -> Any:
         try:

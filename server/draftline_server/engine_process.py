@@ -10,7 +10,7 @@ import sys
 import threading
 from typing import Any
 
-from draftline_engine import LoadError, Update, load_engine
+from draftline_engine import LoadError, load_engine
 from draftline_server.intake import Intake
 from draftline_server.wire import HEADER, Loaded, Stepped, frame
 
@@ -37,8 +37,9 @@ def main(descriptor: int) -> None:
     )
 
     while True:
-        refusals: list[Update] = []
-        while not ((engine.has_work or refusals) and inbox.empty()):
+        # Every command is followed by a message, which is how the server knows that we are not stuck.
+        refusals = [] if engine.has_work else intake.obey(*inbox.get())
+        while not inbox.empty():
             refusals += intake.obey(*inbox.get())
         server.sendall(frame(Stepped(refusals + engine.step(), engine.stats())))
 

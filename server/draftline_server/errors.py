@@ -1,4 +1,8 @@
-"""Why the server, and not the request, is the cause of a failure."""
+"""The causes of a failure, other than what a request asks for."""
+
+
+class Unauthenticated(Exception):
+    """The call has no token that the server knows."""
 
 
 class Overloaded(Exception):

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping
 
-from prometheus_client import CollectorRegistry, Counter, Histogram, Metric
+from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, Metric
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 from prometheus_client.registry import Collector
 
@@ -17,6 +17,7 @@ OUTCOMES = (
     "cancelled",
     "deadline",
     "invalid",
+    "unauthenticated",
     "overloaded",
     "unavailable",
     "error",
@@ -29,9 +30,16 @@ SECONDS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 1
 class Metrics:
     """What the server measures itself, beside the engine's latest figures."""
 
-    def __init__(self, stats: Callable[[], Stats]) -> None:
+    def __init__(
+        self, stats: Callable[[], Stats], silence: Callable[[], float], expiry: Callable[[], float | None]
+    ) -> None:
         self.registry = CollectorRegistry()
         self.registry.register(EngineCollector(stats))
+        self.ready = self._gauge("ready", "1 while the server takes calls.")
+        self._gauge("engine_silence_seconds", "How long the engine has owed an answer.").set_function(silence)
+        if expiry():
+            gauge = self._gauge("tls_certificate_expiry_timestamp_seconds", "When the certificate expires.")
+            gauge.set_function(lambda: expiry() or 0)
         self.requests = Counter(
             f"{PREFIX}requests", "Inference calls, by how they ended.", ["outcome"], registry=self.registry
         )
@@ -45,6 +53,9 @@ class Metrics:
         self.request_duration = self._histogram(
             "request_duration", "From arrival to the end of a finished call."
         )
+
+    def _gauge(self, name: str, description: str) -> Gauge:
+        return Gauge(PREFIX + name, description, registry=self.registry)
 
     def _histogram(self, name: str, description: str) -> Histogram:
         return Histogram(f"{PREFIX}{name}_seconds", description, buckets=SECONDS, registry=self.registry)

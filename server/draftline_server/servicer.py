@@ -7,7 +7,7 @@ from draftline_server.calls import Calls
 from draftline_server.door import Door
 from draftline_server.engine_client import EngineClient
 from draftline_server.errors import Unavailable
-from draftline_server.statuses import Context
+from draftline_server.statuses import Caller
 from draftline_server.wire import Add
 
 
@@ -20,6 +20,10 @@ class Servicer:
         self._door_or_reason: Door | str = "the server is loading its models"
         self._info = pb.ModelInfo()
 
+    @property
+    def is_open(self) -> bool:
+        return isinstance(self._door_or_reason, Door)
+
     def open(self, door: Door, info: pb.ModelInfo) -> None:
         self._door_or_reason, self._info = door, info
 
@@ -31,33 +35,33 @@ class Servicer:
             raise Unavailable(self._door_or_reason)
         return self._door_or_reason
 
-    async def StreamInference(self, request: pb.StreamInferenceRequest, context: Context) -> None:
+    async def StreamInference(self, request: pb.StreamInferenceRequest, caller: Caller) -> None:
         with (
-            self._calls.admit("StreamInference", request.context.session_id, context) as call,
-            self._engine.submit(await self._door().stream(request)) as updates,
+            self._calls.admit("StreamInference", request.context, caller) as call,
+            self._engine.submit(await self._door().stream(request, caller.tenant)) as updates,
         ):
             while not (call.last and call.last.ending):
                 is_first = call.last is None
                 update, arrival = await updates.get()
                 for chunk in replies.token_chunks(update, call.note(update, arrival), is_first):
-                    await context.write(chunk)
+                    await caller.context.write(chunk)
 
     async def ProposeDraftCandidates(
-        self, request: pb.ProposeDraftCandidatesRequest, context: Context
+        self, request: pb.ProposeDraftCandidatesRequest, caller: Caller
     ) -> pb.DraftCandidateTree:
         with (
-            self._calls.admit("ProposeDraftCandidates", request.context.session_id, context) as call,
-            self._engine.submit(await self._door().proposal(request)) as updates,
+            self._calls.admit("ProposeDraftCandidates", request.context, caller) as call,
+            self._engine.submit(await self._door().proposal(request, caller.tenant)) as updates,
         ):
             update, arrival = await updates.get()
             call.note(update, arrival)
             return replies.candidate_tree(update)
 
     async def VerifyCandidates(
-        self, request: pb.VerifyCandidatesRequest, context: Context
+        self, request: pb.VerifyCandidatesRequest, caller: Caller
     ) -> pb.VerificationResult:
-        with self._calls.admit("VerifyCandidates", request.context.session_id, context) as call:
-            checked, candidates = await self._door().verification(request)
+        with self._calls.admit("VerifyCandidates", request.context, caller) as call:
+            checked, candidates = await self._door().verification(request, caller.tenant)
             tokens: list[Token] = []
             with self._engine.submit(Add(checked, candidates)) as updates:
                 while not (call.last and call.last.ending):
@@ -66,12 +70,12 @@ class Servicer:
                     tokens += update.tokens
             return replies.verification_result(candidates, tokens, call.last)
 
-    async def Tokenize(self, request: pb.TokenizeRequest, context: Context) -> pb.TokenizeResponse:
+    async def Tokenize(self, request: pb.TokenizeRequest, caller: Caller) -> pb.TokenizeResponse:
         return pb.TokenizeResponse(token_ids=await self._door().tokenize(request))
 
-    async def Detokenize(self, request: pb.DetokenizeRequest, context: Context) -> pb.DetokenizeResponse:
+    async def Detokenize(self, request: pb.DetokenizeRequest, caller: Caller) -> pb.DetokenizeResponse:
         return pb.DetokenizeResponse(text=await self._door().detokenize(request))
 
-    async def GetModelInfo(self, request: pb.GetModelInfoRequest, context: Context) -> pb.ModelInfo:
+    async def GetModelInfo(self, request: pb.GetModelInfoRequest, caller: Caller) -> pb.ModelInfo:
         self._door()
         return self._info

@@ -1,10 +1,13 @@
 """What a server is made from. `docs/configuration.md` describes each setting."""
 
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import NamedTuple
 
+from draftline.v1 import inference_pb2 as pb
 from draftline_engine import EngineSettings
 
+SERVICE = pb.DESCRIPTOR.services_by_name["InferenceService"]
 MAX_REQUEST_BYTES = 8 * 2**20
 
 
@@ -27,6 +30,13 @@ DEFAULT_LISTEN = Address("127.0.0.1", 50051)
 DEFAULT_METRICS_LISTEN = Address("127.0.0.1", 9464)
 
 
+class SecuritySettings(NamedTuple):
+    tls_cert: Path | None = None
+    tls_key: Path | None = None
+    tls_client_ca: Path | None = None
+    auth_tokens: Path | None = None
+
+
 @dataclass(frozen=True, slots=True)
 class ServerSettings:
     engine: EngineSettings = field(default_factory=EngineSettings)
@@ -34,3 +44,7 @@ class ServerSettings:
     metrics_listen: Address = DEFAULT_METRICS_LISTEN
     max_waiting: int = 256
     drain_seconds: int = 30
+    stuck_seconds: int = 120
+    health_listen: Address | None = None
+    security: SecuritySettings = field(default_factory=SecuritySettings)
+    otlp_endpoint: str | None = None

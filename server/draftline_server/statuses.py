@@ -11,13 +11,18 @@ from google.protobuf.message_factory import GetMessageClass
 from grpc import StatusCode
 
 from draftline_engine import InvalidRequest
-from draftline_server.errors import ModelFault, Overloaded, Unavailable
+from draftline_server.errors import ModelFault, Overloaded, Unauthenticated, Unavailable
 
 Context: TypeAlias = "grpc.aio.ServicerContext[Any, Any]"
 
 RETRY_PUSHBACK_MS = 500
 
 log = logging.getLogger(__name__)
+
+
+class Caller(NamedTuple):
+    tenant: str
+    context: Context
 
 
 class Refusal(NamedTuple):
@@ -28,6 +33,7 @@ class Refusal(NamedTuple):
 
 REFUSALS = {
     InvalidRequest: Refusal(StatusCode.INVALID_ARGUMENT, "invalid"),
+    Unauthenticated: Refusal(StatusCode.UNAUTHENTICATED, "unauthenticated"),
     Overloaded: Refusal(
         StatusCode.RESOURCE_EXHAUSTED, "overloaded", (("grpc-retry-pushback-ms", str(RETRY_PUSHBACK_MS)),)
     ),
@@ -43,16 +49,21 @@ def refusal_for(error: Exception) -> Refusal:
     return next((refusal for kind, refusal in REFUSALS.items() if isinstance(error, kind)), BUG)
 
 
-def service_handler(service: ServiceDescriptor, servicer: object) -> grpc.GenericRpcHandler:
-    """Routes each RPC to the servicer's method of the same name."""
+def service_handler(
+    service: ServiceDescriptor, servicer: object, authenticate: Callable[[Context], str]
+) -> grpc.GenericRpcHandler:
+    """Routes each RPC to the servicer's method of the same name, if its caller is known."""
     handlers = {
-        method.name: _method_handler(method, getattr(servicer, method.name)) for method in service.methods
+        method.name: _method_handler(method, getattr(servicer, method.name), authenticate)
+        for method in service.methods
     }
     return grpc.method_handlers_generic_handler(service.full_name, handlers)
 
 
 def _method_handler(
-    method: MethodDescriptor, answer: Callable[[Any, Context], Awaitable[Any]]
+    method: MethodDescriptor,
+    answer: Callable[[Any, Caller], Awaitable[Any]],
+    authenticate: Callable[[Context], str],
 ) -> "grpc.RpcMethodHandler[Any, Any]":
     request_class = GetMessageClass(method.input_type)
 
@@ -65,7 +76,8 @@ def _method_handler(
 
     async def handle(body: bytes, context: Context) -> Any:
         try:
-            return await answer(parse(body), context)
+            caller = Caller(authenticate(context), context)
+            return await answer(parse(body), caller)
         except Exception as error:
             refusal = refusal_for(error)
             if refusal.code is StatusCode.CANCELLED:

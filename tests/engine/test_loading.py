@@ -1,3 +1,4 @@
+import pickle
 import shutil
 import subprocess
 import sys
@@ -55,6 +56,28 @@ def test_a_missing_shard_is_named(tmp_path):
     shard = sorted(tmp_path.glob("model-*.safetensors"))[1]
     shard.unlink()
     assert shard.name in refusal(tmp_path)
+
+
+def test_a_models_code_is_never_run_and_its_pickles_are_never_loaded(folder, tmp_path):
+    witness = tmp_path / "ran"
+
+    class Touch:
+        def __reduce__(self):
+            return witness.touch, ()
+
+    (folder / "custom.py").write_text(f"open({str(witness)!r}, 'w')")
+    edit(folder / "config.json", auto_map={"AutoConfig": "custom.C", "AutoModelForCausalLM": "custom.M"})
+    edit(folder / "tokenizer_config.json", auto_map={"AutoTokenizer": [None, "custom.T"]})
+    assert len(run_alone(engine_for(str(folder)), request_for([5], 2, ignore_eos=True)).ids) == 2
+
+    (folder / "model.safetensors").unlink()
+    (folder / "pytorch_model.bin").write_bytes(pickle.dumps(Touch()))
+    with pytest.raises(LoadError, match="only safetensors"):
+        engine_for(str(folder))
+    edit(folder / "config.json", model_type="custom")
+    with pytest.raises(LoadError, match="custom"):
+        engine_for(str(folder))
+    assert not witness.exists()
 
 
 def test_a_folder_that_is_not_there(tmp_path):

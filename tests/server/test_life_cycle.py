@@ -1,10 +1,16 @@
+import asyncio
+import io
 import signal
 import socket
+from types import SimpleNamespace
 
 import grpc
 import pytest
 
 from draftline.v1 import inference_pb2 as pb
+from draftline_engine import Request, Stats
+from draftline_server import engine_client
+from draftline_server.wire import Add, Stepped, frame
 from support.servers import ANY_PORTS, context, draftline, endless, eventually, has_ended, serving
 
 SERVICE = "draftline.v1.InferenceService"
@@ -46,14 +52,45 @@ def test_alive_while_loading_then_ready_then_a_drain_that_loses_no_token(tiny):
         assert has_ended(server.engine_process)
 
 
-def test_a_drain_ends_at_its_limit(tiny):
-    with serving(tiny, "--drain-seconds", 0) as server:
+def test_liveness_fails_while_the_engine_is_stuck_and_a_drain_ends_at_its_limit(tiny):
+    with serving(tiny, "--drain-seconds", 0, "--stuck-seconds", 1) as server:
+        with server.engine_paused():
+            assert (server.metrics()["engine_silence_seconds"], server.metrics()["ready"]) == (0, 1)
+            stream = server.start(context(prompt="a"))
+            eventually(lambda: server.metrics()["engine_silence_seconds"])
+            stream.cancel()  # Callers that give up must not hide it.
+            eventually(lambda: server.health("liveness") == "NOT_SERVING")
+            assert (server.health(), server.metrics()["ready"]) == ("NOT_SERVING", 0)
+        eventually(lambda: server.health("liveness") == server.health() == "SERVING")
+        assert server.metrics()["engine_silence_seconds"] == 0
+
         stream = server.start(endless())
         next(stream)
         with server.engine_paused():
             server.process.terminate()
             assert_unavailable(lambda: list(stream), "shutting down")
             assert server.process.wait() == 0
+
+
+def test_a_busy_engine_is_silent_only_since_its_last_step(monkeypatch):
+    clock = SimpleNamespace(now=1.0, monotonic=lambda: clock.now)
+    monkeypatch.setattr(engine_client, "time", clock)
+
+    async def silences():
+        reader = asyncio.StreamReader()
+        engine = engine_client.EngineClient(None, reader, io.BytesIO())
+        relay, seen = asyncio.create_task(engine.relay()), []
+        with engine.submit(Add(Request([5]))):
+            for running in (1, 1, 0):
+                clock.now += 100
+                seen.append(engine.silence_seconds())
+                reader.feed_data(frame(Stepped([], Stats(running=running))))
+                await asyncio.sleep(0)
+            clock.now += 100
+            relay.cancel()
+            return [*seen, engine.silence_seconds()]
+
+    assert asyncio.run(silences()) == [100, 100, 100, 0]
 
 
 def test_a_dead_engine_ends_the_streams_and_the_server(tiny):
@@ -73,7 +110,7 @@ def test_a_dead_server_takes_its_engine_along(tiny, ready):
         assert eventually(lambda: has_ended(server.engine_process))
 
 
-@pytest.mark.parametrize("flag", ["--listen", "--metrics-listen"])
+@pytest.mark.parametrize("flag", ["--listen", "--metrics-listen", "--health-listen"])
 def test_a_port_in_use_is_named(tiny, flag):
     with socket.create_server(("127.0.0.1", 0), reuse_port=True) as taken:
         address = f"127.0.0.1:{taken.getsockname()[1]}"
@@ -92,6 +129,8 @@ def test_a_misspelt_model_gets_one_line():
     [
         (["--speculation", "fixed:0"], {}, "--speculation"),
         (["--listen", "50051"], {}, "HOST:PORT"),
+        (["--otlp-endpoint", "collector:4317"], {}, "--otlp-endpoint"),
+        (["--tls-cert", "server.crt"], {}, "--tls-key"),
         (["--kv-block", "5"], {}, "--kv-block"),
         ([], {"DRAFTLINE_KV_BLOCKS": "many"}, "DRAFTLINE_KV_BLOCKS"),
         ([], {"DRAFTLINE_DETERMINISTIC": "perhaps"}, "DRAFTLINE_DETERMINISTIC"),

@@ -190,7 +190,9 @@ class InferenceSessionContext(_message.Message):
     and does not read it.
     """
     cache_salt: _builtins.str
-    """Requests share cached prefixes, and draft from each other's outputs, only if they have the same salt."""
+    """Requests share cached prefixes, and draft from each other's outputs, only if they have the same salt
+    and the same tenant.
+    """
     max_lookahead_k: _builtins.int
     """The deepest draft for this request; 0 turns speculation off. Unset: the server decides."""
     @_builtins.property

@@ -31,7 +31,8 @@ class InferenceServiceStub:
 
     Errors: INVALID_ARGUMENT names the field and what it allows. RESOURCE_EXHAUSTED means that the queue
     is full, and comes with a grpc-retry-pushback-ms trailer. UNAVAILABLE means that the server is
-    loading, draining or has lost its engine. INTERNAL is a fault of the server.
+    loading, draining or has lost its engine. UNAUTHENTICATED means that the call lacks a known bearer
+    token. INTERNAL is a fault of the server.
     """
 
     def __init__(self, channel):
@@ -78,7 +79,8 @@ class InferenceServiceServicer:
 
     Errors: INVALID_ARGUMENT names the field and what it allows. RESOURCE_EXHAUSTED means that the queue
     is full, and comes with a grpc-retry-pushback-ms trailer. UNAVAILABLE means that the server is
-    loading, draining or has lost its engine. INTERNAL is a fault of the server.
+    loading, draining or has lost its engine. UNAUTHENTICATED means that the call lacks a known bearer
+    token. INTERNAL is a fault of the server.
     """
 
     def StreamInference(self, request, context):
@@ -171,7 +173,8 @@ class InferenceService:
 
     Errors: INVALID_ARGUMENT names the field and what it allows. RESOURCE_EXHAUSTED means that the queue
     is full, and comes with a grpc-retry-pushback-ms trailer. UNAVAILABLE means that the server is
-    loading, draining or has lost its engine. INTERNAL is a fault of the server.
+    loading, draining or has lost its engine. UNAUTHENTICATED means that the call lacks a known bearer
+    token. INTERNAL is a fault of the server.
     """
 
     @staticmethod

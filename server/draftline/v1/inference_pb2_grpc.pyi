@@ -32,7 +32,8 @@ class InferenceServiceStub:
 
     Errors: INVALID_ARGUMENT names the field and what it allows. RESOURCE_EXHAUSTED means that the queue
     is full, and comes with a grpc-retry-pushback-ms trailer. UNAVAILABLE means that the server is
-    loading, draining or has lost its engine. INTERNAL is a fault of the server.
+    loading, draining or has lost its engine. UNAUTHENTICATED means that the call lacks a known bearer
+    token. INTERNAL is a fault of the server.
     """
 
     @_typing.overload
@@ -61,7 +62,8 @@ class InferenceServiceAsyncStub(InferenceServiceStub):
 
     Errors: INVALID_ARGUMENT names the field and what it allows. RESOURCE_EXHAUSTED means that the queue
     is full, and comes with a grpc-retry-pushback-ms trailer. UNAVAILABLE means that the server is
-    loading, draining or has lost its engine. INTERNAL is a fault of the server.
+    loading, draining or has lost its engine. UNAUTHENTICATED means that the call lacks a known bearer
+    token. INTERNAL is a fault of the server.
     """
 
     def __init__(self, channel: _aio.Channel) -> None: ...
@@ -86,7 +88,8 @@ class InferenceServiceServicer(metaclass=_abc_1.ABCMeta):
 
     Errors: INVALID_ARGUMENT names the field and what it allows. RESOURCE_EXHAUSTED means that the queue
     is full, and comes with a grpc-retry-pushback-ms trailer. UNAVAILABLE means that the server is
-    loading, draining or has lost its engine. INTERNAL is a fault of the server.
+    loading, draining or has lost its engine. UNAUTHENTICATED means that the call lacks a known bearer
+    token. INTERNAL is a fault of the server.
     """
 
     @_abc_1.abstractmethod

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from draftline.v1 import inference_pb2 as pb
 from draftline.v1.inference_pb2_grpc import InferenceServiceStub
-from draftline_server.cli.connection import add_address_flag, connect
+from draftline_server.cli.connection import add_connection_flags, connect
 from draftline_server.cli.flags import Parser, number, one_of, switch, whole_number
 from draftline_server.cli.prompt_set import BUILT_IN, PromptSet
 from draftline_server.cli.workloads import WORKLOADS, Run
@@ -72,7 +72,7 @@ def add_flags(parser: Parser) -> None:
     parser.add_argument(
         "workloads", nargs="*", metavar="WORKLOAD", help="solo, crowd or assist (default: all)"
     )
-    add_address_flag(parser)
+    add_connection_flags(parser)
     parser.flag(
         "--prompts", Path, None, 'JSON lines with "task" and "prompt" (default: a built-in set)', "FILE"
     )
@@ -87,7 +87,7 @@ def run(arguments: Namespace) -> None:
     except ValueError as error:
         raise Fatal(f"each workload {error}") from None
     prompts, results = PromptSet(arguments.prompts or BUILT_IN), {}
-    with connect(arguments.address) as stub:
+    with connect(arguments) as stub:
         info = stub.GetModelInfo(pb.GetModelInfoRequest())
         if not arguments.json:
             print(f"{info.model}, drafted by {info.draft_model or 'none'}, on {info.arithmetic}", flush=True)

@@ -6,7 +6,7 @@ import time
 from argparse import Namespace
 
 from draftline.v1 import inference_pb2 as pb
-from draftline_server.cli.connection import add_address_flag, connect
+from draftline_server.cli.connection import add_connection_flags, connect
 from draftline_server.cli.flags import Parser, number, switch, whole_number
 from draftline_server.errors import Fatal
 
@@ -15,7 +15,7 @@ GREEN, PLAIN = "\033[32m", "\033[0m"
 
 def add_flags(parser: Parser) -> None:
     parser.add_argument("text", help="the user's message, or - to read it from standard input")
-    add_address_flag(parser)
+    add_connection_flags(parser)
     parser.flag("--system", str, None, "a system message", "TEXT")
     parser.flag("--raw", switch, False, "continue the text as it is, with no chat template")
     parser.flag("--max-output-tokens", whole_number(1), 256, "the most tokens to generate", "N")
@@ -28,7 +28,7 @@ def add_flags(parser: Parser) -> None:
 def run(arguments: Namespace) -> None:
     colour = sys.stdout.isatty() and not os.environ.get("NO_COLOR")
     chunks, times = [], []
-    with connect(arguments.address) as stub:
+    with connect(arguments) as stub:
         raw = arguments.raw or not stub.GetModelInfo(pb.GetModelInfoRequest()).has_chat_template
         request = pb.StreamInferenceRequest(context=_context(arguments, raw))
         start = time.perf_counter()

@@ -2,6 +2,9 @@
 
 import signal
 from argparse import Namespace
+from contextlib import suppress
+from pathlib import Path
+from urllib.parse import urlsplit
 
 import uvloop
 
@@ -13,7 +16,7 @@ from draftline_server.cli.flags import Parser, one_of, whole_number
 from draftline_server.errors import Fatal
 from draftline_server.logs import LEVELS, configure_logs
 from draftline_server.server import serve
-from draftline_server.settings import Address, ServerSettings
+from draftline_server.settings import Address, SecuritySettings, ServerSettings
 
 
 def add_flags(parser: Parser) -> None:
@@ -22,6 +25,11 @@ def add_flags(parser: Parser) -> None:
     flag("--cpu-isa", str.lower, engine.cpu_isa, "auto, avx512_bf16, avx512, avx2 or portable", "NAME")
     flag("--listen", Address.parse, server.listen, "where to serve gRPC", "HOST:PORT")
     flag("--metrics-listen", Address.parse, server.metrics_listen, "where to serve /metrics", "HOST:PORT")
+    flag("--health-listen", Address.parse, None, "a further port with only health, and no TLS", "HOST:PORT")
+    flag("--tls-cert", Path, None, "the server's certificate chain, in PEM; turns TLS on", "FILE")
+    flag("--tls-key", Path, None, "its private key", "FILE")
+    flag("--tls-client-ca", Path, None, "clients need a certificate from this authority", "FILE")
+    flag("--auth-tokens", Path, None, "calls need one of these bearer tokens: lines of TENANT TOKEN", "FILE")
     flag("--max-running", count, engine.max_running, "requests that run at once", "N")
     flag("--max-waiting", whole_number(0), server.max_waiting, "requests that may wait beside those", "N")
     flag("--prompt-budget", count, None, "prompt tokens in one step (default: the backend's)", "N")
@@ -29,6 +37,8 @@ def add_flags(parser: Parser) -> None:
         "--threads", whole_number(1, 1024), None, "compute threads (default: the cores within the quota)", "N"
     )
     flag("--drain-seconds", whole_number(0), server.drain_seconds, "time for calls to finish on SIGTERM", "N")
+    flag("--stuck-seconds", count, server.stuck_seconds, "liveness fails if a step takes longer", "N")
+    flag("--otlp-endpoint", _collector, None, "where to send traces, as OTLP over gRPC", "URL")
     flag("--log-level", one_of(LEVELS), "info", ", ".join(LEVELS), "LEVEL")
 
 
@@ -41,9 +51,24 @@ def run(arguments: Namespace) -> None:
     except LoadError as error:
         raise Fatal(str(error)) from None
     settings = ServerSettings(
-        engine, arguments.listen, arguments.metrics_listen, arguments.max_waiting, arguments.drain_seconds
+        engine,
+        arguments.listen,
+        arguments.metrics_listen,
+        arguments.max_waiting,
+        arguments.drain_seconds,
+        arguments.stuck_seconds,
+        arguments.health_listen,
+        SecuritySettings(*(getattr(arguments, name) for name in SecuritySettings._fields)),
+        arguments.otlp_endpoint,
     )
     uvloop.run(serve(settings))
+
+
+def _collector(text: str) -> str:
+    with suppress(ValueError):
+        if (url := urlsplit(text)).scheme in ("http", "https") and url.hostname and url.port != 0:
+            return url.geturl()
+    raise ValueError("must be a URL such as http://collector:4317")
 
 
 def _follow(engine: EngineSettings) -> None:

@@ -1,0 +1,90 @@
+"""The server's ports: the service, health alone for probes that cannot speak TLS, and metrics."""
+
+import asyncio
+
+import grpc
+import prometheus_client
+from grpc_health.v1 import health, health_pb2, health_pb2_grpc
+from grpc_reflection.v1alpha import reflection
+
+from draftline_server.errors import Fatal
+from draftline_server.settings import MAX_REQUEST_BYTES, SERVICE, Address, ServerSettings
+
+CHANNEL_OPTIONS = {
+    # Otherwise a second server binds a busy port without a word, and takes half of its calls.
+    "grpc.so_reuseport": 0,
+    "grpc.max_receive_message_length": MAX_REQUEST_BYTES,
+    # Clients may ping through a long wait in the queue, or with no call open.
+    "grpc.http2.min_ping_interval_without_data_ms": 1000,
+    "grpc.keepalive_permit_without_calls": 1,
+    # A client that vanished or froze gives up its place within a minute or so.
+    "grpc.keepalive_time_ms": 30_000,
+    "grpc.keepalive_timeout_ms": 30_000,
+    "grpc.http2.ping_timeout_ms": 30_000,
+}
+
+
+class Listeners:
+    def __init__(
+        self,
+        settings: ServerSettings,
+        service: grpc.GenericRpcHandler,
+        credentials: grpc.ServerCredentials | None,
+        registry: prometheus_client.CollectorRegistry,
+    ) -> None:
+        self.addresses: dict[str, str] = {}  # With the ports that were chosen for 0.
+        self._health = health.aio.HealthServicer()
+        self._states: dict[str, bool] = {}
+        self._servers: list[grpc.aio.Server] = []
+        main = self._bind("listen", settings.listen, credentials)
+        main.add_generic_rpc_handlers([service])
+        reflection.enable_server_reflection(
+            [SERVICE.full_name, health.SERVICE_NAME, reflection.SERVICE_NAME], main
+        )
+        if settings.health_listen:
+            self._bind("health_listen", settings.health_listen, None)
+        self._serve_metrics(settings.metrics_listen, registry)
+
+    async def start(self) -> None:
+        await asyncio.gather(*(server.start() for server in self._servers))
+
+    async def stop(self, seconds: float) -> None:
+        await asyncio.gather(*(server.stop(seconds) for server in self._servers))
+
+    async def report(self, is_alive: bool, is_ready: bool) -> None:
+        statuses = health_pb2.HealthCheckResponse
+        for name, state in {"liveness": is_alive, "": is_ready, SERVICE.full_name: is_ready}.items():
+            # Watchers hear of every report, so only changes are made.
+            if self._states.get(name) != state:
+                self._states[name] = state
+                await self._health.set(name, statuses.SERVING if state else statuses.NOT_SERVING)
+
+    def _bind(
+        self, name: str, address: Address, credentials: grpc.ServerCredentials | None
+    ) -> grpc.aio.Server:
+        server, where = grpc.aio.server(options=list(CHANNEL_OPTIONS.items())), str(address)
+        health_pb2_grpc.add_HealthServicer_to_server(self._health, server)
+        try:
+            port = (
+                server.add_secure_port(where, credentials) if credentials else server.add_insecure_port(where)
+            )
+        except RuntimeError as error:
+            raise _cannot_listen(address, name) from error
+        self.addresses[name] = str(address._replace(port=port))
+        self._servers.append(server)
+        return server
+
+    def _serve_metrics(self, address: Address, registry: prometheus_client.CollectorRegistry) -> None:
+        prometheus_client.disable_created_metrics()
+        try:
+            http, _ = prometheus_client.start_http_server(address.port, address.host, registry)
+        except OSError as error:
+            raise _cannot_listen(address, "metrics_listen") from error
+        self.addresses["metrics_listen"] = str(address._replace(port=http.server_port))
+
+
+def _cannot_listen(address: Address, name: str) -> Fatal:
+    flag = f"--{name.replace('_', '-')}"
+    return Fatal(
+        f"cannot listen on {address}: the port is in use or the host is not this one, so change {flag}"
+    )

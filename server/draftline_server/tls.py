@@ -1,0 +1,69 @@
+"""The server's certificate, and the authority that its clients' certificates must come from."""
+
+from pathlib import Path
+from typing import NamedTuple
+
+import grpc
+from cryptography import x509
+from cryptography.exceptions import UnsupportedAlgorithm
+from cryptography.hazmat.primitives import serialization
+from cryptography.hazmat.primitives.asymmetric import ec, rsa
+
+from draftline_server.errors import Fatal
+from draftline_server.watched_file import Watched
+
+PEM = serialization.Encoding.PEM
+
+
+class Identity(NamedTuple):
+    configuration: grpc.ServerCertificateConfiguration
+    expiry: float  # In seconds since the epoch.
+
+
+def watch_identity(certificate: Path, key: Path, client_ca: Path | None) -> Watched[Identity]:
+    files = [("--tls-cert", certificate), ("--tls-key", key)]
+    return Watched([*files, ("--tls-client-ca", client_ca)] if client_ca else files, _identity)
+
+
+def server_credentials(identity: Watched[Identity], is_mutual: bool) -> grpc.ServerCredentials:
+    """Each new connection gets the newest identity. Open ones keep theirs."""
+    served = identity.value
+
+    def newer() -> grpc.ServerCertificateConfiguration | None:
+        nonlocal served
+        before, served = served, identity.value
+        return None if served is before else served.configuration
+
+    return grpc.dynamic_ssl_server_credentials(served.configuration, newer, is_mutual)  # type: ignore[arg-type]
+
+
+def read_certificates(flag: str, pem: str) -> list[x509.Certificate]:
+    try:
+        return x509.load_pem_x509_certificates(pem.encode())
+    except ValueError:
+        raise Fatal(f"{flag} must hold certificates in PEM, but does not") from None
+
+
+def as_pem(certificates: list[x509.Certificate]) -> bytes:
+    return b"".join(certificate.public_bytes(PEM) for certificate in certificates)
+
+
+def read_key(flag: str, pem: str, certificate: x509.Certificate) -> bytes:
+    """Checked here, since gRPC would only fail every handshake."""
+    try:
+        key = serialization.load_pem_private_key(pem.encode(), password=None)
+    except (ValueError, TypeError, UnsupportedAlgorithm):
+        raise Fatal(f"{flag} must hold a private key in PEM, with no password") from None
+    if not isinstance(key, rsa.RSAPrivateKey | ec.EllipticCurvePrivateKey):
+        raise Fatal(f"{flag} must hold an RSA or an ECDSA key, the kinds that gRPC can use")
+    if key.public_key() != certificate.public_key():
+        raise Fatal(f"{flag} is not the key of the first certificate that is given with it")
+    return key.private_bytes(PEM, serialization.PrivateFormat.PKCS8, serialization.NoEncryption())
+
+
+def _identity(contents: list[str]) -> Identity:
+    chain = read_certificates("--tls-cert", contents[0])
+    key = read_key("--tls-key", contents[1], chain[0])
+    authorities = as_pem(read_certificates("--tls-client-ca", contents[2])) if contents[2:] else None
+    configuration = grpc.ssl_server_certificate_configuration([(key, as_pem(chain))], authorities)
+    return Identity(configuration, min(each.not_valid_after_utc for each in chain).timestamp())
