@@ -1149,7 +1149,8 @@ namespace Draftline.V1 {
     public const int CacheSaltFieldNumber = 9;
     private string cacheSalt_ = "";
     /// <summary>
-    /// Requests share cached prefixes, and draft from each other's outputs, only if they have the same salt.
+    /// Requests share cached prefixes, and draft from each other's outputs, only if they have the same salt
+    /// and the same tenant.
     /// </summary>
     [global::System.Diagnostics.DebuggerNonUserCodeAttribute]
     [global::System.CodeDom.Compiler.GeneratedCode("protoc", null)]

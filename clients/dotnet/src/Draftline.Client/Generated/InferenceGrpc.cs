@@ -14,7 +14,8 @@ namespace Draftline.V1 {
   ///
   /// Errors: INVALID_ARGUMENT names the field and what it allows. RESOURCE_EXHAUSTED means that the queue
   /// is full, and comes with a grpc-retry-pushback-ms trailer. UNAVAILABLE means that the server is
-  /// loading, draining or has lost its engine. INTERNAL is a fault of the server.
+  /// loading, draining or has lost its engine. UNAUTHENTICATED means that the call lacks a known bearer
+  /// token. INTERNAL is a fault of the server.
   /// </summary>
   public static partial class InferenceService
   {
