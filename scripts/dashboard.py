@@ -1,6 +1,7 @@
 """Prints the Grafana dashboard that is kept in helm/draftline/files/dashboard.json."""
 
 from collections.abc import Mapping
+from itertools import count
 from string import ascii_uppercase
 from typing import TypeVar
 
@@ -123,6 +124,7 @@ def health_now() -> list[stat.Panel]:
             "The earliest among the certificates that are being served.",
             units.Seconds,
             f"min({series('tls_certificate_expiry_timestamp_seconds')}) - time()",
+            # The first colour is also that of no value, which must not look like an expired certificate.
             {None: "text", -3650 * DAY: "red", 7 * DAY: "green"},
         ).no_value("No TLS"),
     ]
@@ -307,11 +309,12 @@ def build() -> dashboard.Dashboard:
         "Is speculation paying?": [speculation()],
         "Is the cache healthy?": [cache(), reuse()],
     }
+    ids = count(1)
     for question, lines in questions.items():
-        board.with_row(dashboard.Row(question))
+        board.with_row(dashboard.Row(question).id(next(ids)))
         for line in lines:
             for panel in line:
-                board.with_panel(panel.span(COLUMNS // len(line)))
+                board.with_panel(panel.id(next(ids)).span(COLUMNS // len(line)))
     return board
 
 

@@ -5,7 +5,8 @@
 {{- $host := contains ":" $listen.host | ternary (printf "[%s]" $listen.host) $listen.host }}
 model: {{ quote $engine.model }}
 draft-model: {{ quote $engine.draftModel }}
-speculation: {{ quote $engine.speculation }}
+{{- /* YAML reads a bare off as false. */}}
+speculation: {{ $engine.speculation | default "off" | quote }}
 weights: {{ $engine.weights }}
 draft-weights: {{ $engine.draftWeights }}
 backend: {{ if include "draftline.gpus" . }}triton{{ else }}{{ $engine.backend }}{{ end }}
