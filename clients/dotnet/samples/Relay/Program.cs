@@ -6,7 +6,7 @@ var builder = WebApplication.CreateBuilder(args);
 builder.Services.AddDraftline(builder.Configuration.GetSection("Draftline"));
 builder.Services
     .AddChatClient(services => services.GetRequiredService<DraftlineChatClient>())
-    .UseFunctionInvocation();
+    .UseFunctionInvocation(configure: calls => calls.MaximumIterationsPerRequest = 3);
 builder.Services.AddProblemDetails();
 
 var app = builder.Build();

@@ -69,6 +69,23 @@ internal static class ChatMappingTests
         }
     }
 
+    public static async Task An_object_is_closed_unless_its_schema_says_more()
+    {
+        (string, bool)[] cases =
+        [
+            ("""{"properties": {"a": {}}}""", true),
+            ("""{"properties": {"a": {}}, "additionalProperties": true}""", false),
+            ("""{"properties": {"a": {}}, "allOf": [{"properties": {"b": {}}}]}""", false),
+        ];
+        foreach (var (schema, isClosed) in cases)
+        {
+            var format = ChatResponseFormat.ForJsonSchema(JsonElement.Parse(schema));
+            var sent = JsonElement.Parse((await SentAsync(new() { ResponseFormat = format })).Sampling.JsonSchema);
+            sent.TryGetProperty("additionalProperties", out var others);
+            Equal(isClosed, others.ValueKind is JsonValueKind.False);
+        }
+    }
+
     public static async Task Tools_and_their_modes_are_sent()
     {
         (ChatToolMode?, bool?, V1.ToolChoice)[] cases =

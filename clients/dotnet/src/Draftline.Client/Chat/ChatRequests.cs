@@ -37,9 +37,12 @@ internal static class ChatRequests
                 PresencePenalty = options.PresencePenalty ?? sampling.PresencePenalty,
                 FrequencyPenalty = options.FrequencyPenalty ?? sampling.FrequencyPenalty,
                 Stop = [.. sampling.Stop, .. options.StopSequences ?? []],
-                JsonSchema = options.ResponseFormat is ChatResponseFormatJson json
-                    ? json.Schema?.GetRawText() ?? AnyObject
-                    : sampling.JsonSchema,
+                JsonSchema = options.ResponseFormat switch
+                {
+                    ChatResponseFormatJson { Schema: { } schema } => ChatSchemas.Closed(schema),
+                    ChatResponseFormatJson => AnyObject,
+                    _ => sampling.JsonSchema,
+                },
             },
         };
     }
@@ -54,7 +57,7 @@ internal static class ChatRequests
     };
 
     private static ToolDefinition ToTool(AITool tool) => tool is AIFunctionDeclaration function
-        ? new ToolDefinition(function.Name, function.Description, function.JsonSchema.GetRawText())
+        ? new ToolDefinition(function.Name, function.Description, ChatSchemas.Closed(function.JsonSchema))
         : throw new NotSupportedException($"draftline calls only functions, not a {tool.GetType().Name}.");
 
     private static ToolChoice? ToChoice(ChatOptions options, ToolChoice? raw, bool hasTools)
