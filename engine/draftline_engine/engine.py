@@ -145,7 +145,7 @@ class Engine:
                     if update.ending is Ending.INVALID:
                         raise InvalidRequest(update.reason)
                     if update.ending is Ending.ERROR:
-                        raise ArithmeticError("the model's logits are not numbers")
+                        raise ArithmeticError(update.reason)
         finally:
             self.cancel(request_id)
             self._updates = [update for update in self._updates if update.request_id is not request_id]

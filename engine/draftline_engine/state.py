@@ -12,6 +12,10 @@ from draftline_engine.tree import ROOT, Candidates, Tree
 from draftline_engine.update import Ending, Token, Update, Usage
 from draftline_kernels.draw import NO_TOKEN
 
+# Of processor time, to pass the output so far through a constraint.
+REPLAY_SECONDS, REPLAY_SECONDS_A_TOKEN = 0.5, 0.0002
+REPLAY_TURN = 4  # Tokens.
+
 
 class RequestState:
     def __init__(
@@ -28,7 +32,7 @@ class RequestState:
         self.sampler = sampler
         self.tokens = list(request.prompt_tokens)  # The prompt, then the committed output.
         self.ending: Ending | None = None
-        self.reason = ""  # Of an invalid ending.
+        self.reason = ""  # Of an ending that is a failure.
         self.usage = Usage()
         # In a verification, the part of the caller's tree below the newest token.
         self.candidates: Tree | None = None
@@ -36,9 +40,7 @@ class RequestState:
         self._read_calls = read_calls
         self._arrival = time.monotonic()
         self._queue_seconds: float | None = None
-        for token in request.generated_tokens:
-            if not self.ending:
-                self._commit(token, accepted=False)
+        self._replay(request.generated_tokens)
 
     @property
     def pending(self) -> int:
@@ -73,9 +75,21 @@ class RequestState:
             if self.sampler.guide:
                 self.sampler.guide.check()
             self.ending = Ending.ERROR
+            self.reason = "the model's logits are not numbers: its weights may be damaged"
         except InvalidRequest as error:
             self.ending, self.reason = Ending.INVALID, str(error)
         return None
+
+    def _replay(self, generated: Sequence[int]) -> None:
+        deadline = time.thread_time() + REPLAY_SECONDS + REPLAY_SECONDS_A_TOKEN * len(generated)
+        for index, token in enumerate(generated):
+            if self.ending:
+                return
+            self._commit(token, accepted=False)
+            if self.sampler.guide and index % REPLAY_TURN == 0:
+                time.sleep(0)  # Hands the GIL to the engine's thread, which would wait 5 ms for it.
+                if time.thread_time() > deadline:
+                    raise InvalidRequest("generated_tokens take too long to check: simplify the constraint")
 
     def _commit(self, token: int, accepted: bool) -> Token:
         """Append one token, and set `ending` if it is the last."""

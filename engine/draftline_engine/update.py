@@ -15,7 +15,7 @@ class Ending(Enum):
     TOOL_CALLS = "tool_calls"
     ANSWERED = "answered"  # A proposal or a verification is done, and the output goes on.
     CANCELLED = "cancelled"
-    ERROR = "error"  # The model's logits were not numbers.
+    ERROR = "error"  # The fault is not the request's. The update has the reason.
     INVALID = "invalid"  # A constraint could not be followed. The update has the reason.
 
     @property

@@ -35,7 +35,7 @@ class Updates:
         if item[0].ending is Ending.INVALID:
             raise InvalidRequest(item[0].reason)
         if item[0].ending is Ending.ERROR:
-            raise ModelFault("the model's logits are not numbers: its weights may be damaged")
+            raise ModelFault(item[0].reason)
         return item
 
 

@@ -14,7 +14,7 @@ class Unavailable(Exception):
 
 
 class ModelFault(Exception):
-    """The model could not produce a token."""
+    """The engine could not produce a token."""
 
 
 class Fatal(Exception):

@@ -1,6 +1,7 @@
 """Hands the server's commands to the engine. Grammars compile on other threads, so no step waits for one."""
 
 import threading
+import traceback
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 
@@ -8,8 +9,8 @@ from draftline_engine import Ending, Engine, InvalidRequest, Request, Update, Us
 from draftline_engine.state import RequestState
 from draftline_server.wire import Add, Cancel, Command, Propose
 
-COMPILERS = 4
-STACK_BYTES = 256 * 2**20  # llguidance recurses over a grammar. Only what it touches takes memory.
+THREADS = 64  # Far more than compile at once, so that a cached grammar need not wait for those.
+STACK_BYTES = 32 * 2**20  # llguidance recurses over a grammar. Only what it touches takes memory.
 
 
 class Intake:
@@ -19,7 +20,7 @@ class Intake:
         self._repeat = repeat
         self._preparing: dict[int, Future[RequestState] | None] = {}  # `None` once cancelled.
         threading.stack_size(STACK_BYTES)
-        self._compilers = ThreadPoolExecutor(COMPILERS)
+        self._threads = ThreadPoolExecutor(THREADS)
         engine.compiler.vocabulary()
 
     def obey(self, request_id: int, command: Command) -> list[Update]:
@@ -30,9 +31,7 @@ class Intake:
             if prepared := self._preparing.pop(request_id):
                 return self._finish(request_id, command, prepared)
         elif command.request.is_constrained:
-            future = self._preparing[request_id] = self._compilers.submit(
-                self._engine.prepare, command.request
-            )
+            future = self._preparing[request_id] = self._threads.submit(self._engine.prepare, command.request)
             future.add_done_callback(lambda _: self._repeat((request_id, command)))
         else:
             self._start(request_id, command, command.request)
@@ -47,11 +46,15 @@ class Intake:
     def _finish(
         self, request_id: int, command: Add | Propose, prepared: Future[RequestState]
     ) -> list[Update]:
-        try:
+        if not (error := prepared.exception()):
             self._start(request_id, command, prepared.result())
-        except InvalidRequest as error:
-            return [Update(request_id, (), Ending.INVALID, 0, Usage(), 0.0, reason=str(error))]
-        return []
+            return []
+        ending, reason = Ending.INVALID, str(error)
+        if not isinstance(error, InvalidRequest):
+            # Such as a limit on processes or open files. Nothing of the engine's has changed.
+            traceback.print_exception(error)
+            ending, reason = Ending.ERROR, "the constraint could not be compiled: see the server's log"
+        return [Update(request_id, (), ending, 0, Usage(), 0.0, reason=reason)]
 
     def _start(self, request_id: int, command: Add | Propose, request: Request | RequestState) -> None:
         if isinstance(command, Add):

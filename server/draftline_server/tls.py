@@ -54,11 +54,23 @@ def read_key(flag: str, pem: str, certificate: x509.Certificate) -> bytes:
         key = serialization.load_pem_private_key(pem.encode(), password=None)
     except (ValueError, TypeError, UnsupportedAlgorithm):
         raise Fatal(f"{flag} must hold a private key in PEM, with no password") from None
-    if not isinstance(key, rsa.RSAPrivateKey | ec.EllipticCurvePrivateKey):
-        raise Fatal(f"{flag} must hold an RSA or an ECDSA key, the kinds that gRPC can use")
-    if key.public_key() != certificate.public_key():
+    is_ecdsa = isinstance(key, ec.EllipticCurvePrivateKey) and isinstance(
+        key.curve, ec.SECP256R1 | ec.SECP384R1
+    )
+    if not (is_ecdsa or isinstance(key, rsa.RSAPrivateKey)):
+        raise Fatal(f"{flag} must hold a key of a kind that gRPC can use: RSA, or ECDSA on P-256 or P-384")
+    if certificate.public_key_algorithm_oid == x509.PublicKeyAlgorithmOID.RSASSA_PSS:
+        raise Fatal(f"{flag} belongs to an RSA-PSS certificate, which gRPC cannot use: issue a plain RSA one")
+    if not _is_certified(key.public_key(), certificate):
         raise Fatal(f"{flag} is not the key of the first certificate that is given with it")
     return key.private_bytes(PEM, serialization.PrivateFormat.PKCS8, serialization.NoEncryption())
+
+
+def _is_certified(public_key: object, certificate: x509.Certificate) -> bool:
+    try:
+        return certificate.public_key() == public_key
+    except (ValueError, UnsupportedAlgorithm):
+        return False
 
 
 def _identity(contents: list[str]) -> Identity:

@@ -14,7 +14,7 @@ from opentelemetry.util.types import AttributeValue
 from draftline_server.calls import Call
 from draftline_server.settings import SERVICE
 
-EXPORT_SECONDS = 3  # A collector that is down holds up an exit for this long.
+EXPORT_SECONDS = 3  # Short, since an exit waits for a collector that is down.
 SERVER_FAULTS = ("overloaded", "unavailable", "deadline", "error")
 SAMPLING_FIELDS = ("temperature", "top_p", "top_k", "presence_penalty", "frequency_penalty")
 

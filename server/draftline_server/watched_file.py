@@ -40,7 +40,7 @@ class Watched(Generic[Value]):
                 self.value, self._contents = self._parse(contents), contents
                 log.info("reloaded", extra={"fields": {"flag": self._files[0][0]}})
             self._complaint = ""
-        except Fatal as error:
+        except Exception as error:  # Whatever one file holds, the others must still be watched.
             if str(error) != self._complaint:
                 log.warning("not reloaded", extra={"fields": {"reason": str(error)}})
             self._complaint = str(error)

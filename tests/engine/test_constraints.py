@@ -15,6 +15,7 @@ from support.running import engine_for, request_for, run_alone, run_plain, run_t
 from support.schemas import SCHEMAS, WEATHER, brevity, record, validate
 
 SUM = 'start: term (" + " term){1,3} "="\nterm: /[0-9]{1,2}/ | "(" term ")"'
+DOUBLING = "\n".join(["start: /[ab]/ T0", *(f"T{n}: T{n + 1} T{n + 1}" for n in range(15)), "T15: /x?/"])
 
 
 @pytest.fixture(scope="module")
@@ -62,6 +63,7 @@ def test_a_real_tokenizer_and_other_drafters(draft_model, speculation):
     [
         ({"regex": r"(yes|no)/[é-ü]{2}\n[0-9]{2,4}"}, r"(yes|no)/[é-ü]{2}\n[0-9]{2,4}"),
         ({"grammar": SUM}, r"\(*\d\d?\)*( \+ \(*\d\d?\)*){1,3}="),
+        ({"grammar": '// stop=1\nstart: A "temperature=" # B\nA: /A\\/A/'}, "A/Atemperature="),
         ({"grammar": "\ufeff" + SUM.replace("\n", "\r\n\r\n")}, r"[\d() +]*="),
     ],
 )
@@ -77,8 +79,11 @@ def test_dates_are_those_of_the_calendar():
         is_real = year > 0 and 0 < month <= 12 and 0 < day <= calendar.monthrange(year, month)[1]
         assert bool(re.match(narrowing.PATTERNS["date"], f"{year:04}-{month:02}-{day:02}")) == is_real
     data = {"const": {"format": "date"}, "properties": {"format": {"enum": [{"format": "date"}]}}}
-    assert narrowing.narrowed(data) == data
-    assert "allOf" in narrowing.narrowed({"properties": {"const": {"format": "date"}}})["properties"]["const"]
+    assert narrowing.narrowed("", data) == data
+    assert (
+        "allOf"
+        in narrowing.narrowed("", {"properties": {"const": {"format": "date"}}})["properties"]["const"]
+    )
 
 
 def test_forced_text_is_drafted_with_no_model_and_needs_no_end_token(tiny):
@@ -151,17 +156,24 @@ def nested(depth):
             id="wide",
         ),
         ("regex", "a{1000}{1000}{1000}", "too complex"),
+        pytest.param("regex", "[ab]" + "x?" * 20_000, "8192 characters", id="long"),
+        pytest.param(
+            "json_schema", json.dumps({"items": {"pattern": "x?" * 20_000}}), "8192", id="long inside"
+        ),
+        pytest.param("grammar", DOUBLING, "T", id="long once written out"),
+        ("grammar", 'start: A\nA: "a" B\nB: A', "contains itself"),
+        ("grammar", "start: %lark { start[temperature=0.0]: /a/\n}", "%lark"),
+        ("grammar", 'start: a\na[capture="]", stop="x"]: /a+/', "stop"),
+        ("regex", "C:\\", "half an escape"),
         ("regex", "(", "unclosed group"),
         ("regex", "a(?=b)", "look-around"),
-        pytest.param("regex", "(" * 50_000 + ")" * 50_000, "nested", id="deep pattern"),
+        pytest.param("regex", "(" * 4000 + ")" * 4000, "nested", id="deep pattern"),
         ("grammar", "start: missing", "missing"),
         ("grammar", '{"grammars": []}', "grammar"),
         ("grammar", "start: a\na[temperature=0.5]: /x+/", "temperature"),
         ("grammar", 'start: a\na[capture, stop="y"]: /x+/', "stop"),
         ("grammar", 'start: %json {"not": {}, "x-guidance": {"lenient": true}}', "not"),
-        pytest.param(
-            "grammar", "start: " + "(" * 50_000 + '"a"' + ")" * 50_000, "grammar", id="deep grammar"
-        ),
+        pytest.param("grammar", "start: " + "(" * 4000 + '"a"' + ")" * 4000, "grammar", id="deep grammar"),
     ],
 )
 def test_a_bad_constraint_is_refused_with_its_reason(engine, field, text, reason):
@@ -188,6 +200,18 @@ def test_a_grammar_that_fails_in_mid_answer_ends_that_request_alone(engine):
     failed, beside = run_together(engine, [endless, other])
     assert failed.ending is Ending.INVALID
     assert beside.answer == run_plain(engine, other).answer
+
+
+def test_a_grammar_that_grows_ever_slower_is_given_up(engine):
+    ambiguous = request_for([5], 8000, grammar="start: s\ns: s s | /[a-z ]/", ignore_eos=True)
+    with pytest.raises(InvalidRequest, match=r"too long|too complex"):
+        engine.prepare(replace(ambiguous, generated_tokens=engine.tokenizer.encode(" the" * 3000)))
+
+
+def test_a_listed_key_cannot_return_in_disguise(engine):
+    request = request_for([5], 99, json_schema='{"properties": {"city": {"type": "string"}}}')
+    with pytest.raises(InvalidRequest, match="must fit"):
+        engine.prepare(replace(request, generated_tokens=engine.tokenizer.encode('{"\\u0063ity": 5}')))
 
 
 def test_grammars_are_compiled_once_for_each_salt_and_only_some_are_kept(engine, monkeypatch):

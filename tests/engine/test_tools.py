@@ -8,7 +8,7 @@ import pytest
 from transformers import AutoTokenizer
 
 from draftline_engine import Ending, InvalidRequest, Message, Tool, ToolCall, ToolChoice
-from support.checkpoints import EOS
+from support.checkpoints import EOS, SMOL_135M
 from support.running import engine_for, request_for, run_alone, run_plain, run_together
 from support.schemas import SCHEMAS, WEATHER, brevity, validate
 from support.tool_templates import FAMILIES, write_tool_model
@@ -87,6 +87,14 @@ def test_llamas_other_ways_to_call(engine_of, start):
 def test_what_only_starts_like_a_call_is_text(engine_of, family, answer):
     engine = engine_of(family)
     assert as_if_written(engine, with_tools(engine), answer) == (answer, [], Ending.STOP)
+
+
+def test_a_call_may_start_inside_a_token():
+    engine = engine_for(SMOL_135M, speculation="off")
+    assert engine.tokenizer.decode(engine.tokenizer.encode("Sure.<tool")[1:2]) == ".<"
+    text, calls, _ = as_if_written(engine, with_tools(engine), "Sure." + ANSWERS["described"])
+    assert (text, calls[0]) == ("Sure.", ("weather", ROME))
+    assert as_if_written(engine, with_tools(engine), "Sure.<b>") == ("Sure.<b>", [], Ending.STOP)
 
 
 @every_family

@@ -9,6 +9,8 @@ import grpc
 import pytest
 import trustme
 from cryptography import x509
+from cryptography.hazmat.primitives.asymmetric import ec
+from cryptography.hazmat.primitives.serialization import Encoding, NoEncryption, PrivateFormat
 from google.protobuf.message_factory import GetMessageClass
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
@@ -19,6 +21,7 @@ from draftline_server.errors import Fatal, Unauthenticated
 from draftline_server.security import Security
 from draftline_server.settings import SERVICE, Address, SecuritySettings
 from draftline_server.tenants import Tenants, scoped_salt
+from draftline_server.watched_file import Watched
 from support.running import random_tokens
 from support.servers import context, eventually, ids, serving
 
@@ -151,6 +154,34 @@ def test_a_rotated_certificate_is_served_and_a_broken_one_is_not(secure):
     assert (
         secure.metrics()["tls_certificate_expiry_timestamp_seconds"] == second.not_valid_after_utc.timestamp()
     )
+
+
+def test_an_added_authority_is_trusted(secure):
+    file, newcomer = secure.folder / "ca.crt", trustme.CA()
+    file.write_bytes(file.read_bytes() + newcomer.cert_pem.bytes())
+
+    def is_trusted():
+        with channel_to(secure, newcomer.issue_cert("client.test")) as channel:
+            return "OK" in statuses(channel, bearer(ALPHA))
+
+    eventually(is_trusted)
+
+
+def test_no_failure_of_a_reload_ends_the_watch(tmp_path):
+    (file := tmp_path / "number").write_text("1")
+    watched = Watched([("--flag", file)], lambda texts: int(texts[0]))
+    for text, value in [("one", 1), ("2", 2)]:
+        file.write_text(text)
+        watched.refresh()
+        assert watched.value == value
+
+
+@pytest.mark.parametrize("curve", [ec.SECP521R1(), ec.SECP256K1()])
+def test_a_key_that_grpc_cannot_use_is_refused(tmp_path, curve):
+    settings, key = write_files(tmp_path), ec.generate_private_key(curve)
+    settings.tls_key.write_bytes(key.private_bytes(Encoding.PEM, PrivateFormat.PKCS8, NoEncryption()))
+    with pytest.raises(Fatal, match="P-256 or P-384"):
+        Security(settings)
 
 
 def test_tokens_are_added_and_revoked_while_it_runs(secure):

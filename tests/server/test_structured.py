@@ -4,12 +4,13 @@ import json
 import queue
 import threading
 from types import SimpleNamespace
+from unittest.mock import Mock
 
 import grpc
 import pytest
 
 from draftline.v1 import inference_pb2 as pb
-from draftline_engine import Request, SamplingParams
+from draftline_engine import Ending, Request, SamplingParams
 from draftline_server.intake import Intake
 from draftline_server.wire import Add, Cancel
 from support.schemas import record, validate
@@ -103,6 +104,14 @@ def test_refusals_name_their_cause_while_another_stream_goes_on(server):
             True,
         )
     assert ids(bystander) == ids(server.stream(context(300, "plain", lookahead=0, **settings)))
+
+
+def test_a_compile_that_fails_for_want_of_resources_ends_one_request():
+    inbox = queue.SimpleQueue()
+    engine = SimpleNamespace(compiler=Mock(), prepare=Mock(side_effect=OSError("Too many open files")))
+    intake = Intake(engine, inbox.put)
+    intake.obey(1, Add(Request([5], sampling=SamplingParams(regex="a"))))
+    assert [update.ending for update in intake.obey(*inbox.get())] == [Ending.ERROR]
 
 
 def test_other_requests_start_while_one_compiles_and_a_cancel_reaches_that_one():

@@ -48,6 +48,7 @@ SCHEMAS = {
     "pattern": record(plate=STRING | {"pattern": "^[A-Z]{2}-[0-9]{3}$"}),
     "ranges": record(
         share=NUMBER | {"exclusiveMinimum": 0, "maximum": 1},
+        double=NUMBER | {"minimum": -1.7976931348623157e308, "maximum": 3.4028235e38},
         long=INTEGER | {"minimum": -(2**63), "maximum": 2**63 - 1},
         step=INTEGER | {"multipleOf": 5, "minimum": -20, "maximum": 120},
     ),

@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from draftline_engine.constraints.vocabulary import Vocabulary
 
 KEPT_GRAMMARS = 64
+COMPILING_AT_ONCE = 2
 MOST_USES = 256  # A grammar's lexer grows with each text that it reads, so it is started afresh.
 
 
@@ -31,6 +32,7 @@ class Compiler:
         self._vocabulary: Vocabulary | None = None
         self._kept: OrderedDict[tuple[str, Grammar], Parse] = OrderedDict()
         self._lock = threading.Lock()
+        self._compiling = threading.Semaphore(COMPILING_AT_ONCE)
 
     def vocabulary(self) -> Vocabulary:
         """Takes a second or two, once."""
@@ -83,4 +85,5 @@ class Compiler:
     def _compile(self, grammar: Grammar) -> Parse:
         from draftline_engine.constraints.parse import Parse
 
-        return Parse.start(grammar, self.vocabulary())
+        with self._compiling:
+            return Parse.start(grammar, self.vocabulary())

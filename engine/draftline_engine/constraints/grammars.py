@@ -1,10 +1,10 @@
 """A request's constraint and tools, written as grammars in llguidance's dialect of Lark."""
 
-import re
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from draftline_engine.constraints.narrowing import narrowed
+from draftline_engine.constraints.screening import screen_grammar, screen_pattern
 from draftline_engine.errors import InvalidRequest
 from draftline_engine.limits import MAX_TOOLS
 from draftline_engine.request import Request, SamplingParams, Tool, ToolChoice
@@ -14,11 +14,8 @@ from draftline_engine.tools.syntax import NAME
 
 # One layout: models loop on free whitespace, and text that is forced costs no step.
 LAYOUT = {"item_separator": ", ", "key_separator": ": ", "whitespace_flexible": False}
-
-# llguidance takes these options of a rule, and leaves it to the server to act on them.
-UNHEEDED_OPTION = re.compile(
-    r"^[ \t]*[\w?!-]+[ \t]*\[(?:[^\]\n]*?[, \t])?(stop|temperature)[ \t]*=", re.MULTILINE
-)
+# With \u, a listed key could be spelt anew, and pass as a further property of any type.
+ESCAPES = {"json_allowed_escapes": 'nrbtf\\"'}
 
 
 class Grammar(NamedTuple):
@@ -35,10 +32,7 @@ class Schema(NamedTuple):
         schema = {} if schema is True else schema
         if not isinstance(schema, dict):
             raise InvalidRequest(f"{field} must be a JSON object")
-        try:
-            return cls(field, f"%json {write_json(narrowed(schema) | {'x-guidance': LAYOUT})}")
-        except OverflowError as error:
-            raise InvalidRequest(f"{field} is not supported: {error}") from None
+        return cls(field, f"%json {write_json(narrowed(field, schema) | {'x-guidance': LAYOUT | ESCAPES})}")
 
     @property
     def grammar(self) -> Grammar:
@@ -52,11 +46,12 @@ def answer_grammar(sampling: SamplingParams) -> Grammar | None:
     if sampling.regex is not None:
         from llguidance import regex_to_lark
 
+        screen_pattern("sampling.regex", sampling.regex)
         return Grammar("sampling.regex", f"start: /{regex_to_lark(sampling.regex, '')}/")
     if sampling.grammar is not None:
-        if option := UNHEEDED_OPTION.search(sampling.grammar):
-            raise InvalidRequest(f"sampling.grammar may not give a rule the option {option[1]}")
-        return Grammar("sampling.grammar", sampling.grammar.removeprefix("\ufeff"))
+        grammar = Grammar("sampling.grammar", sampling.grammar.removeprefix("\ufeff"))
+        screen_grammar(*grammar)
+        return grammar
     return None
 
 

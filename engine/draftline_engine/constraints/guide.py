@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import TYPE_CHECKING
 
@@ -37,6 +37,7 @@ class Guide:
     calls: Parse | None
     call_length: int = 0  # The newest tokens that are, or may turn out to be, calls.
     call_start: bytes = b""  # Their bytes, until they hold a trigger.
+    lead: bytes = b""  # Text at the start of the first of those tokens.
     has_ended: bool = False
 
     def __post_init__(self) -> None:
@@ -103,22 +104,33 @@ class Guide:
         return bits | vocabulary.end_bits if may_end and not (bits and self.rules.ignore_eos) else bits
 
     def _step(self, token: int, answer: Parse | None, calls: Parse | None) -> Guide | None:
-        rules = self.rules
-        if token in rules.vocabulary.ends and not self.is_free:
+        if token in self.rules.vocabulary.ends and not self.is_free:
             answer, calls = (parse if parse and parse.may_end else None for parse in (answer, calls))
-            return (
-                Guide(rules, False, answer, calls, self.call_length, has_ended=True)
-                if answer or calls
-                else None
-            )
+            return replace(self, answer=answer, calls=calls, has_ended=True) if answer or calls else None
 
         answer = answer if answer and answer.take(token) else None
-        length, start = self.call_length + 1, self.call_start
-        if not (calls and calls.take(token)):
-            calls, length, start = rules.later_calls and rules.later_calls.copy(), 1, b""
-            if not (self.is_free and calls and calls.take(token)):
-                return Guide(rules, self.is_free, answer, None) if self.is_free or answer else None
-        start += rules.vocabulary.tokens[token]
-        if (self.is_free or answer) and not any(trigger in start for trigger in rules.triggers):
-            return Guide(rules, self.is_free, answer, calls, length, start)
-        return Guide(rules, False, None, calls, length)
+        if calls and calls.take(token):
+            return self._in_calls(answer, calls, self.rules.vocabulary.tokens[token])
+        if not (self.is_free or answer):
+            return None
+        text = Guide(self.rules, self.is_free, answer, None)
+        return text._calls_after_text(token) or text
+
+    def _calls_after_text(self, token: int) -> Guide | None:
+        """Calls may start with this token, or inside it, as in `.<`."""
+        if not (self.is_free and self.rules.later_calls):
+            return None
+        vocabulary, calls = self.rules.vocabulary, self.rules.later_calls.copy()
+        spelling = vocabulary.tokens[token]
+        if calls.take(token):
+            return self._in_calls(None, calls, spelling)
+        cut = spelling.rfind(self.rules.triggers[0][:1])
+        if cut > 0 and all(map(calls.take, vocabulary(spelling[cut:]))):
+            return replace(self, lead=spelling[:cut])._in_calls(None, calls, spelling[cut:])
+        return None
+
+    def _in_calls(self, answer: Parse | None, calls: Parse, spelling: bytes) -> Guide:
+        start, length = self.call_start + spelling, self.call_length + 1
+        if (self.is_free or answer) and not any(trigger in start for trigger in self.rules.triggers):
+            return Guide(self.rules, self.is_free, answer, calls, length, start, self.lead)
+        return Guide(self.rules, False, None, calls, length, lead=self.lead)

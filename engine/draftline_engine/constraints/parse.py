@@ -15,7 +15,8 @@ from draftline_engine.constraints.vocabulary import Vocabulary
 from draftline_engine.errors import InvalidRequest
 
 # Of processor time. Other requests wait for a mask, which usually takes well under a millisecond.
-SLOW_MASK_SECONDS, MOST_MASK_SECONDS = 0.01, 0.25
+SECONDS_A_TOKEN = 0.015
+MOST_CREDIT = 0.25  # What quick tokens can save up for a slow one.
 REASON_END = 150  # Characters kept at each end of a long reason.
 EXCERPT_LINE = re.compile(r"\s*(\d+ \||\|?\s*\^+$)")
 PLACE_OF_SCHEMA = re.compile(r"at \d+\(\d+\): failed to compile JSON schema: ")
@@ -32,10 +33,10 @@ class Compiled:
 
 
 class Parse:
-    def __init__(self, matcher: LLMatcher, compiled: Compiled) -> None:
+    def __init__(self, matcher: LLMatcher, compiled: Compiled, credit: float = MOST_CREDIT) -> None:
         self.compiled = compiled
         self._matcher = matcher
-        self._mask_seconds = 0.0
+        self._credit = credit
 
     @classmethod
     def start(cls, grammar: Grammar, vocabulary: Vocabulary) -> Parse:
@@ -66,33 +67,36 @@ class Parse:
     @property
     def fault(self) -> str | None:
         """Why it cannot go on, once it has met a limit on its work or a dead end."""
-        is_too_slow = self._mask_seconds > MOST_MASK_SECONDS
-        if not (
-            reason := f"a token took over {MOST_MASK_SECONDS} s" if is_too_slow else self._matcher.get_error()
-        ):
+        if not (reason := "its tokens take too long" if self._credit < 0 else self._matcher.get_error()):
             return None
         self.compiled.has_failed = True
         return f"{self.compiled.field} is too complex, or cannot be met: {_one_line(reason)}"
 
     def copy(self) -> Parse:
-        return Parse(self._matcher.deep_copy(), self.compiled)
+        return Parse(self._matcher.deep_copy(), self.compiled, self._credit)
 
     def take(self, token: int) -> bool:
         """Move past the token, if it fits."""
-        return not self._matcher.is_stopped() and self._matcher.try_consume_tokens([token]) == 1
+        if self._credit < 0 or self._matcher.is_stopped():
+            return False
+        start = time.thread_time()
+        fits = self._matcher.try_consume_tokens([token]) == 1
+        self._credit = min(MOST_CREDIT, self._credit + SECONDS_A_TOKEN) - (time.thread_time() - start)
+        return fits
 
     def next_tokens(self) -> int:
         """As bits. Where text is forced, only the token that the tokenizer would write is set."""
         start = time.thread_time()
         mask = self._matcher.compute_bitmask()
-        self._mask_seconds = time.thread_time() - start
-        self.compiled.is_slow = self._mask_seconds > SLOW_MASK_SECONDS
+        seconds = time.thread_time() - start
+        self._credit -= seconds
+        self.compiled.is_slow = seconds > SECONDS_A_TOKEN / 2
         return int.from_bytes(mask, "little")
 
 
 def _one_line(reason: str) -> str:
     """Without the excerpt of the grammar, which may be ours and not the caller's."""
     lines = (line.strip() for line in reason.splitlines() if not EXCERPT_LINE.match(line))
-    text = " ".join(line for line in lines if line and line != "<non-verbose>")
-    text = PLACE_OF_SCHEMA.sub("", text)
+    text = " ".join(line for line in lines if line and not line.startswith("<non-verbose"))
+    text = PLACE_OF_SCHEMA.sub("", text).replace("NoExtensionBias", "no token can come next")
     return text if len(text) <= 2 * REASON_END else f"{text[:REASON_END]}...{text[-REASON_END:]}"

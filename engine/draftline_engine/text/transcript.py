@@ -37,6 +37,7 @@ class Transcript:
             text += self._detokenizer.push(self.call_tokens.popleft())
         if self.ending:
             text += self._detokenizer.flush()
+            text += guide.lead.decode(errors="replace") if guide and kept else ""
 
         if starts := [start for stop in self._stop_strings if (start := text.find(stop)) >= 0]:
             self.ending = Ending.STOP
