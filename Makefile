@@ -6,13 +6,15 @@ export PATH := $(PATH):$(CURDIR)/.tools/bin
 
 NATIVE := $(shell find kernels -name '*.cpp' -o -name '*.h')
 CSHARP_STUBS := clients/dotnet/src/Draftline.Client/Generated
-PIP := $(BIN)/pip install --constraint constraints.txt
+DASHBOARD := helm/draftline/files/dashboard.json
+# Most of PyTorch and transformers is never imported, so compiling it ahead is a waste.
+PIP := $(BIN)/pip install --no-compile --constraint constraints.txt
 DOTNET_FORMAT := scripts/dotnet.sh format whitespace clients/dotnet --folder
 # Workers share the cores, so a thread that waits must not spin.
 PYTEST := OMP_WAIT_POLICY=passive $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist worksteal
 
-.PHONY: install serve test lint format proto proto-check triton-check dotnet-check dotnet-lint \
-	gpu-check bench tools clean
+.PHONY: install serve test lint python-lint native-lint deploy-lint dotnet-lint format proto proto-check \
+	dashboard triton-check dotnet-check deploy-check gpu-check bench tools clean
 
 install: .venv/installed
 
@@ -30,6 +32,18 @@ triton-check: install .venv/dev-installed
 dotnet-check: install .venv/dev-installed dotnet-lint
 	$(PYTEST) tests/dotnet $(ARGS)
 
+# Part of `test`.
+deploy-check: deploy-lint
+	$(PYTEST) tests/deploy $(ARGS)
+
+deploy-lint: install .venv/dev-installed tools
+	helm lint --strict --quiet helm/draftline
+	@$(BIN)/python scripts/dashboard.py | diff -u $(DASHBOARD) - \
+		|| { echo 'The dashboard is out of date: run `make dashboard`.' >&2; exit 1; }
+
+dashboard: .venv/dev-installed
+	$(BIN)/python scripts/dashboard.py > $(DASHBOARD)
+
 # The analyzers and the rules of style run in the build.
 dotnet-lint: tools
 	@rm -rf build/csharp-stubs && scripts/dotnet-stubs.sh build/csharp-stubs
@@ -46,14 +60,21 @@ gpu-check:
 bench: install .venv/bench-installed .peers/installed
 	$(BIN)/python benchmarks/bench.py $(ARGS)
 
-lint: install .venv/dev-installed tools proto-check dotnet-lint
-	$(BIN)/ruff check .
-	$(BIN)/ruff format --check .
-	$(BIN)/mypy
-	$(BIN)/lint-imports
+# Side by side, since pip, micromamba and mypy each keep only one core busy.
+lint:
+	@$(MAKE) --no-print-directory --jobs 2 --output-sync python-lint dotnet-lint native-lint deploy-lint proto-check
 	buf lint protos
 	buf format --diff --exit-code protos
 	shellcheck .ci/run scripts/*.sh
+
+python-lint: install .venv/dev-installed
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/mypy scripts/dashboard.py
+	$(BIN)/lint-imports
+
+native-lint: .venv/dev-installed tools
 	clang-format --dry-run --Werror $(NATIVE)
 	scripts/tidy.sh
 
@@ -75,6 +96,7 @@ proto-check: .venv/dev-installed
 
 tools:
 	@scripts/tools.sh
+	@scripts/promtool.sh
 
 clean:
 	rm -rf .venv .tools .peers build

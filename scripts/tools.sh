@@ -7,6 +7,7 @@ set -euo pipefail
 # its plugin are pinned because the C# that they write is committed.
 protoc_version=35.1
 wanted=(buf:buf grpcurl:grpcurl prometheus:prometheus shellcheck:shellcheck
+  helm:kubernetes-helm kube-apiserver:kubernetes-server kubectl:kubernetes-client etcd:etcd
   clang-format:clang-format=22 "clang-tidy:clang-tools=22 clang-22 llvm-openmp"
   "dotnet:dotnet-sdk=10 dotnet-aspnetcore=10" "protoc:libprotobuf=7.$protoc_version libgrpc=1.83.1")
 

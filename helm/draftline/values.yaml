@@ -146,6 +146,7 @@ otlpEndpoint: ""
 serviceMonitor:
   enabled: false
   labels: {}
+  # At most 30s, or a stuck engine could be restarted between two scrapes.
   interval: 15s
 prometheusRule:
   enabled: false

@@ -48,6 +48,15 @@ class Listeners:
     async def start(self) -> None:
         await asyncio.gather(*(server.start() for server in self._servers))
 
+    async def send_clients_away(self, seconds: float) -> None:
+        """Close the service's port, and send GOAWAY, so that clients reconnect while open calls go on.
+
+        Only if health has a port of its own: a probe that found no port would end the drain.
+        """
+        main, *others = self._servers
+        if others:
+            await main.stop(seconds)
+
     async def stop(self, seconds: float) -> None:
         await asyncio.gather(*(server.stop(seconds) for server in self._servers))
 

@@ -47,6 +47,7 @@ class Server:
         self._listeners = Listeners(settings, service, security.credentials(), self._metrics.registry)
         self._signals: asyncio.Queue[signal.Signals] = asyncio.Queue()
         self._is_stuck = False
+        self._leaving: asyncio.Task[None] | None = None  # The loop holds a task only weakly.
 
     async def run(self) -> None:
         for stop in (signal.SIGINT, signal.SIGTERM):
@@ -103,6 +104,8 @@ class Server:
     async def _drain(self, working: asyncio.Task[None]) -> None:
         """Let the open calls finish, until the time is up or another signal comes."""
         log.info("draining", extra={"fields": {"limit_seconds": self._settings.drain_seconds}})
+        limit = self._settings.drain_seconds + 2 * LAST_WRITES_SECONDS  # We end the calls before gRPC does.
+        self._leaving = asyncio.create_task(self._listeners.send_clients_away(limit))
         idle = asyncio.create_task(self._calls.wait_until_idle())
         await _first_of(
             working, idle, asyncio.create_task(self._signals.get()), seconds=self._settings.drain_seconds

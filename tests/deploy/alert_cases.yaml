@@ -1,5 +1,5 @@
 # For `promtool test rules`, against the rules of a release chat-draftline in the namespace llm,
-# with loadSeconds 600 and stuckSeconds 60. Each alert is seen quiet, and then firing.
+# with 2 replicas, loadSeconds 600 and stuckSeconds 60. Each alert is seen quiet, and then firing.
 rule_files: [rules.yaml]
 evaluation_interval: 1m
 tests:
@@ -26,6 +26,21 @@ tests:
     alert_rule_test:
       - {alertname: DraftlineDown, eval_time: 14m}
       - {alertname: DraftlineDown, eval_time: 15m, exp_alerts: *down}
+
+  - name: a replaced Pod finds no node
+    interval: 1m
+    input_series:
+      - {series: 'up{namespace="llm",job="chat-draftline",pod="a"}', values: 1x40}
+      - {series: 'up{namespace="llm",job="chat-draftline",pod="b"}', values: 1x19 stale}
+    alert_rule_test:
+      - {alertname: DraftlineReplicasMissing, eval_time: 29m}
+      - alertname: DraftlineReplicasMissing
+        eval_time: 30m
+        exp_alerts:
+          - exp_labels: {namespace: llm, job: chat-draftline, severity: warning}
+            exp_annotations:
+              summary: "chat-draftline has too few Pods: 1."
+              runbook: docs/operations.md#draftlinereplicasmissing
 
   - name: one replica crashes again and again as it loads, and one is merely slow
     interval: 1m

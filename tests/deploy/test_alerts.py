@@ -18,7 +18,7 @@ def rendered_rules(values):
 
 
 def test_each_alert_fires_when_it_should_and_not_before(tmp_path):
-    rules = rendered_rules({"lifecycle.loadSeconds": 600, "lifecycle.stuckSeconds": 60})
+    rules = rendered_rules({"lifecycle.loadSeconds": 600, "lifecycle.stuckSeconds": 60, "replicaCount": 2})
     (tmp_path / "rules.yaml").write_text(json.dumps(rules))
     assert "SUCCESS" in run("promtool", "test", "rules", shutil.copy(CASES, tmp_path))
 

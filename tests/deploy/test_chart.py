@@ -31,6 +31,7 @@ BAD_VALUES = [
     {"resources.limits.memory": "512m"},
     {"modelCache.size": 20},
     {"listen.grpc": 443},
+    {"serviceMonitor.interval": "10m"},
     {"otlpEndpoint": "collector:4317"},
     {"prometheusRule.disabled": ["DraftlineDwon"]},
     {"networkPolicy.clients": [{"podselector": {}}]},
@@ -58,6 +59,9 @@ BAD_COMBINATIONS = [
     {"prometheusRule.enabled": True},
     {"extraArgs": ["--drain-seconds=900"]},
     {"extraEnv": [{"name": "DRAFTLINE_TENSOR_PARALLEL", "value": "2"}]},
+    {"resources.limits": {"amd.com/gpu": 1}},
+    {"extraEnv": [{"name": "HF_HOME", "value": "/data"}]},
+    {"extraVolumeMounts": [{"name": "mine", "mountPath": "/models"}]},
     {"podLabels": {"app.kubernetes.io/name": "mine"}},
 ]
 
@@ -103,6 +107,12 @@ def test_a_bad_combination_is_refused_by_name(values):
 )
 def test_the_remedies_that_are_offered_work(values):
     assert f"Deployment/{NAME}" in render(values)
+
+
+def test_a_release_that_starts_with_a_digit_needs_another_name():
+    with pytest.raises(Failed, match="fullnameOverride"):
+        render({}, "7b")
+    assert "Service/seven" in render({"fullnameOverride": "seven"}, "7b")
 
 
 def test_the_server_reads_each_value_as_it_was_meant():

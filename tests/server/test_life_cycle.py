@@ -6,6 +6,7 @@ from types import SimpleNamespace
 
 import grpc
 import pytest
+from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 from draftline.v1 import inference_pb2 as pb
 from draftline_engine import Request, Stats
@@ -70,6 +71,28 @@ def test_liveness_fails_while_the_engine_is_stuck_and_a_drain_ends_at_its_limit(
             server.process.terminate()
             assert_unavailable(lambda: list(stream), "shutting down")
             assert server.process.wait() == 0
+
+
+def test_with_a_health_port_a_drain_frees_the_address_and_loses_no_token(tiny):
+    with serving(tiny, "--health-listen", "127.0.0.1:0") as server:
+        probes = health_pb2_grpc.HealthStub(grpc.insecure_channel(server.wait_for("ready")["health_listen"]))
+        watch = health_pb2_grpc.HealthStub(server.channel).Watch(health_pb2.HealthCheckRequest())
+        stream = server.start(context(1000, prompt="the", ignore_eos=True))
+        next(watch), next(stream)
+        with server.engine_paused():
+            server.process.terminate()
+            assert next(watch).status == health_pb2.HealthCheckResponse.NOT_SERVING
+
+            def has_left_its_connection():
+                with pytest.raises(grpc.RpcError) as caught:
+                    server.stub.GetModelInfo(pb.GetModelInfoRequest())
+                return "failed to connect" in caught.value.details()
+
+            eventually(has_left_its_connection)
+            alive = probes.Check(health_pb2.HealthCheckRequest(service="liveness"))
+            assert alive.status == alive.SERVING
+        assert len(list(stream)) == 999
+        assert server.process.wait(20) == 0
 
 
 def test_a_busy_engine_is_silent_only_since_its_last_step(monkeypatch):

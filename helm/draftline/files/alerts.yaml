@@ -1,5 +1,5 @@
 # Prometheus can load this file as it is, for a scrape job named draftline. The chart narrows the
-# selector to one release, and sets the two limits that follow its values.
+# selector to one release, and sets the three limits that follow its values.
 groups:
   - name: draftline
     rules:
@@ -23,6 +23,16 @@ groups:
         annotations:
           summary: "{{ or $labels.pod $labels.instance }} has been unready for longer than loading may take."
           runbook: docs/operations.md#draftlinereplicanotready
+
+      - alert: DraftlineReplicasMissing
+        # A Pod that is Pending has no address, and so no series. 1 is the least number of replicas.
+        expr: count by (namespace, job) (up{job="draftline"}) < 1
+        for: 1800s # lifecycle.loadSeconds
+        labels:
+          severity: warning
+        annotations:
+          summary: "{{ $labels.job }} has too few Pods: {{ $value }}."
+          runbook: docs/operations.md#draftlinereplicasmissing
 
       - alert: DraftlineEngineStuck
         # It looks back, since the restart that follows resets the gauge. 120 is lifecycle.stuckSeconds.

@@ -11,6 +11,11 @@
 {{- $engine := .Values.engine }}
 {{- $limits := .Values.resources.limits | default dict }}
 {{- $gpus := include "draftline.gpus" . | int }}
+{{- range $name, $_ := $limits }}
+{{- if and (contains "gpu" $name) (not (hasPrefix "nvidia.com/" $name)) }}
+  {{- fail (printf "resources.limits has %s, but only NVIDIA's GPUs are supported" $name) }}
+{{- end }}
+{{- end }}
 {{- if and $gpus (ne $gpus (int $engine.tensorParallel)) }}
   {{- fail (printf "engine.tensorParallel is %v, but resources.limits has %d GPUs: each rank takes one" $engine.tensorParallel $gpus) }}
 {{- end }}
@@ -99,6 +104,19 @@
 {{- if and (hasPrefix "DRAFTLINE_" .name) (hasKey $flags (trimPrefix "DRAFTLINE_" .name | lower | replace "_" "-")) }}
   {{- fail (printf "extraEnv has %s, which has a value of its own: set that" .name) }}
 {{- end }}
+{{- end }}
+{{- range .Values.extraEnv }}
+{{- if has .name (list "HOME" "HF_HOME") }}
+  {{- fail (printf "extraEnv has %s, which the chart points at a writable volume: see modelCache" .name) }}
+{{- end }}
+{{- end }}
+{{- range .Values.extraVolumeMounts }}
+{{- if or (has .name (list "tmp" "models" "shm")) (has .mountPath (list "/tmp" "/models" "/dev/shm")) }}
+  {{- fail (printf "extraVolumeMounts has %s at %s, but the chart uses that name or path: choose others" .name .mountPath) }}
+{{- end }}
+{{- end }}
+{{- if not (include "draftline.fullname" . | regexMatch "^[a-z]") }}
+  {{- fail "a Service's name must start with a letter: rename the release, or set fullnameOverride" }}
 {{- end }}
 {{- range $label, $_ := include "draftline.serverLabels" . | fromYaml }}
 {{- if hasKey $.Values.podLabels $label }}

@@ -1,4 +1,4 @@
-{{/* What the server's Pods and the test's share. The test goes to the same nodes, which have the image. */}}
+{{/* What the server's Pods and the test's share. The test selects the same nodes, which may have the image. */}}
 {{- define "draftline.podSettings" -}}
 # Otherwise a Service named draftline-model would inject variables that look like settings.
 enableServiceLinks: false
