@@ -93,6 +93,14 @@ def test_forced_text_is_drafted_with_no_model_and_needs_no_end_token(tiny):
     assert (output.usage.accepted_tokens, output.usage.target_steps) == (10, 2)
 
 
+def test_forced_text_is_drafted_even_where_a_longer_token_could_hold_its_end(tiny):
+    engine = engine_for(tiny)
+    engine.propose(0, request_for([5], regex="0 the[a-z]+"), 8)
+    (update,) = engine.step()
+    assert engine.tokenizer.decode(update.proposal.tokens) == "0 the"
+    assert update.proposal.probabilities[0] == 1 > update.proposal.probabilities[-1]
+
+
 def test_no_draft_breaks_the_constraint(engine):
     engine.propose(0, request_for([5, 6, 7, 5, 6], temperature=1, regex="[a-c]{20}"), 6)
     (update,) = engine.step()

@@ -69,6 +69,13 @@ class Guide:
         is_forced = not (self.is_free or self.is_complete) and self._bits.bit_count() == 1
         return self._bits.bit_length() - 1 if is_forced else None
 
+    @property
+    def likely(self) -> int | None:
+        """The end of some forced text, which the model may also write as the start of a longer token."""
+        if self.is_free or self.is_complete or not self._bits or len(self._parses) > 1:
+            return None
+        return next(iter(self.rules.vocabulary(self._parses[0].forced_text())), None)
+
     def allows(self, token: int) -> bool:
         return self.is_free or (not self.is_complete and bool(self._bits >> token & 1))
 

@@ -72,6 +72,10 @@ class Parse:
         self.compiled.has_failed = True
         return f"{self.compiled.field} is too complex, or cannot be met: {_one_line(reason)}"
 
+    def forced_text(self) -> bytes:
+        """Cheap once `next_tokens` has run."""
+        return self._matcher.compute_ff_bytes()
+
     def copy(self) -> Parse:
         return Parse(self._matcher.deep_copy(), self.compiled, self._credit)
 

@@ -7,6 +7,9 @@ from draftline_engine.speculation.calibration import Calibration, Opinions
 from draftline_engine.state import RequestState
 from draftline_engine.tree import ROOT, Tree
 
+CONSTRAINT = "constraint"  # It offers guesses as a drafter does.
+LIKELY = 0.9  # A first guess, which calibration corrects.
+
 
 class Draft:
     """A tree of candidates, usually larger than the part of it that the target will check."""
@@ -85,3 +88,5 @@ class Draft:
         while guide and self.tree.depths[node] < self.depth and (token := guide.forced) is not None:
             self._forced.add(node)
             node, guide = self._add(node, token), guide.after(token)
+        if guide and self.tree.depths[node] < self.depth and (token := guide.likely) is not None:
+            self.offer(CONSTRAINT, node, {token: LIKELY})

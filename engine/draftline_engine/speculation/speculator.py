@@ -7,7 +7,7 @@ from draftline_engine.costs import CostModel, Work
 from draftline_engine.limits import MAX_LOOKAHEAD
 from draftline_engine.speculation.auto import AutoPolicy
 from draftline_engine.speculation.calibration import Calibration
-from draftline_engine.speculation.draft import Draft
+from draftline_engine.speculation.draft import CONSTRAINT, Draft
 from draftline_engine.speculation.drafter import Drafter
 from draftline_engine.speculation.fixed import grow_to_depth
 from draftline_engine.speculation.lookahead import Lookahead, parse_policy
@@ -23,7 +23,7 @@ class Speculator:
         self.drafters = drafters
         self.lookahead = Lookahead(parse_policy(mode))
         self.target_costs = CostModel()
-        self._calibration = Calibration([drafter.name for drafter in drafters])
+        self._calibration = Calibration([CONSTRAINT, *(drafter.name for drafter in drafters)])
         self._auto = AutoPolicy(drafters, self.target_costs, clock) if mode == "auto" else None
         self._clock = clock
         self._drafts: list[Draft] = []
