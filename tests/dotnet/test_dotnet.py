@@ -14,6 +14,7 @@ from urllib.parse import urlencode
 from urllib.request import urlopen
 
 import pytest
+import trustme
 
 from draftline.v1 import inference_pb2 as pb
 from support.checkpoints import SMOL_135M
@@ -26,6 +27,7 @@ DOTNET = ROOT / "scripts/dotnet.sh"
 # An absolute path or a URL that stands in for the sources in NuGet's own configuration.
 FEED = os.environ.get("NUGET_FEED")
 PROBE_SECONDS = 20
+TOKEN = "relay-0123456789abcdef"
 
 LEFT_OUT = (
     "NUGET DID NOT ANSWER, SO THE .NET PACKAGE WAS NOT BUILT OR TESTED. Left out: the generated C#, the gRPC "
@@ -34,10 +36,8 @@ LEFT_OUT = (
 
 
 def dotnet(*arguments, env=None):
-    done = subprocess.run(
-        [DOTNET, *arguments], env=os.environ | (env or {}), cwd=CLIENT, capture_output=True, text=True
-    )
-    print(done.stdout, done.stderr)
+    # Left for pytest to capture, so that a run that times out still shows how far it came.
+    done = subprocess.run([DOTNET, *arguments], env=os.environ | (env or {}), cwd=CLIENT)
     assert done.returncode == 0, f"dotnet {arguments[0]} failed: see its output below"
 
 
@@ -64,11 +64,25 @@ def settings_for(**servers):
     return settings
 
 
+def write_secrets(folder):
+    """Gives the flags of a server that wants mutual TLS and a token."""
+    authority, other = trustme.CA(), trustme.CA()
+    authority.cert_pem.write_to_path(folder / "ca.crt")
+    other.cert_pem.write_to_path(folder / "other-ca.crt")
+    for name, issuer in {"server": authority, "client": authority, "stranger": other}.items():
+        leaf = issuer.issue_cert("127.0.0.1")
+        leaf.cert_chain_pems[0].write_to_path(folder / f"{name}.crt")
+        leaf.private_key_pem.write_to_path(folder / f"{name}.key")
+    (folder / "tokens").write_text(f"relay {TOKEN}\n")
+    files = {"tls-cert": "server.crt", "tls-key": "server.key", "tls-client-ca": "ca.crt"}
+    return [f"--{flag}={folder / name}" for flag, name in (files | {"auth-tokens": "tokens"}).items()]
+
+
 @contextmanager
-def relaying(artifacts, server):
+def relaying(artifacts, address, *flags):
     """Runs the sample, and gives a function that gets one of its pages."""
     log = artifacts / "relay.log"
-    flags = ["--urls=http://127.0.0.1:0", f"--Draftline:Addresses:0=http://{server.address}"]
+    flags = ["--urls=http://127.0.0.1:0", f"--Draftline:Addresses:0={address}", *flags]
     relay = program(artifacts, "Relay")
     with log.open("w") as out:
         process = subprocess.Popen([DOTNET, relay, *flags], cwd=relay.parent, stdout=out, stderr=out)
@@ -78,11 +92,11 @@ def relaying(artifacts, server):
         return re.search(r"listening on: (\S+)\n", log.read_text())
 
     def get(path, **query):
-        with urlopen(f"{address}/{path}?{urlencode(query)}") as page:
+        with urlopen(f"{site}/{path}?{urlencode(query)}") as page:
             return page.read().decode()
 
     try:
-        address = eventually(listening)[1]
+        site = eventually(listening)[1]
         yield get
     finally:
         process.kill()
@@ -135,10 +149,16 @@ def test_the_whole_package(tiny, tiny_drafter, tmp_path):
         serving(tiny, *drafting, "--max-running", 160) as roomy,
         serving(tiny, "--max-running", 1, "--max-waiting", 0) as cramped,
         serving(SMOL_135M, "--kv-blocks", 512) as trained,
+        serving(tiny, *write_secrets(tmp_path)) as secure,
     ):
-        dotnet(program(tmp_path, "Package"), env=settings_for(ROOMY=roomy, CRAMPED=cramped, TRAINED=trained))
-        with relaying(tmp_path, trained) as get:
+        settings = settings_for(ROOMY=roomy, CRAMPED=cramped, TRAINED=trained, SECURE=secure)
+        secrets = {"TEST_CERTIFICATES": str(tmp_path), "TEST_TOKEN": TOKEN}
+        dotnet(program(tmp_path, "Package"), env=settings | secrets)
+        with relaying(tmp_path, f"http://{trained.address}") as get:
             check_sample(get, trained)
+        credentials = [f"--Certificates={tmp_path}", f"--Draftline:BearerToken={TOKEN}"]
+        with relaying(tmp_path, f"https://{secure.address}", *credentials) as get:
+            assert get("health") == "Healthy"
 
 
 def test_the_manuals_examples_are_the_samples_code():

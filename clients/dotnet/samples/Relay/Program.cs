@@ -4,6 +4,11 @@ using Relay;
 
 var builder = WebApplication.CreateBuilder(args);
 builder.Services.AddDraftline(builder.Configuration.GetSection("Draftline"));
+if (builder.Configuration["Certificates"] is { } folder)
+{
+    builder.Services.UseCertificates(folder);
+}
+
 builder.Services
     .AddChatClient(services => services.GetRequiredService<DraftlineChatClient>())
     .UseFunctionInvocation(configure: calls => calls.MaximumIterationsPerRequest = 3);

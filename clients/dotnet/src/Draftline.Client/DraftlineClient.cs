@@ -35,11 +35,14 @@ public sealed class DraftlineClient : ISpeculativeInferenceEngine, IDisposable
         _timeout = options.Timeout;
         Address = new Uri(options.Addresses[0]);
         Transport = new GrpcTransport(options, loggerFactory);
+        Model = new ServedModel(this);
     }
 
     internal Uri Address { get; }
 
     internal GrpcTransport Transport { get; }
+
+    internal ServedModel Model { get; }
 
     /// <inheritdoc/>
     /// <remarks>If the server fails in mid-answer, the stream goes on from another.</remarks>

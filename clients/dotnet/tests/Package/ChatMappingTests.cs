@@ -13,7 +13,7 @@ internal static class ChatMappingTests
     private static async Task<V1.InferenceSessionContext> SentAsync(
         ChatOptions? options, params ChatMessage[] messages)
     {
-        await using var server = new FakeServer(FakeServer.Replies(Last));
+        await using var server = new FakeServer(FakeServer.Chats(Last));
         using var client = server.Client();
         var response = await new DraftlineChatClient(client).GetResponseAsync(messages, options);
         var context = server.LastContext;
@@ -69,21 +69,26 @@ internal static class ChatMappingTests
         }
     }
 
-    public static async Task An_object_is_closed_unless_its_schema_says_more()
+    public static async Task The_model_is_named_at_the_cost_of_one_call_in_all()
     {
-        (string, bool)[] cases =
-        [
-            ("""{"properties": {"a": {}}}""", true),
-            ("""{"properties": {"a": {}}, "additionalProperties": true}""", false),
-            ("""{"properties": {"a": {}}, "allOf": [{"properties": {"b": {}}}]}""", false),
-        ];
-        foreach (var (schema, isClosed) in cases)
-        {
-            var format = ChatResponseFormat.ForJsonSchema(JsonElement.Parse(schema));
-            var sent = JsonElement.Parse((await SentAsync(new() { ResponseFormat = format })).Sampling.JsonSchema);
-            sent.TryGetProperty("additionalProperties", out var others);
-            Equal(isClosed, others.ValueKind is JsonValueKind.False);
-        }
+        await using var server = new FakeServer(FakeServer.Chats(Last));
+        using var client = server.Client();
+        Task<ChatResponse> Ask(int _) => new DraftlineChatClient(client).GetResponseAsync("hi");
+        ChatResponse[] responses = [.. await Task.WhenAll(Enumerable.Range(0, 8).Select(Ask)), await Ask(8)];
+        True(responses.All(response => response.ModelId is "m"));
+        Equal(1, server.Calls.Count(call => call.AsksForModel));
+    }
+
+    public static async Task An_answer_outlives_a_failure_to_name_its_model()
+    {
+        var lookups = 0;
+        await using var server = new FakeServer(http => FakeServer.AsksForModel(http) && ++lookups == 1
+            ? FakeServer.Refuses(Grpc.Core.StatusCode.Internal)(http)
+            : FakeServer.Chats(Last)(http));
+        using var client = server.Client();
+        var chat = new DraftlineChatClient(client);
+        Equal(null, (await chat.GetResponseAsync("hi")).ModelId);
+        Equal("m", (await chat.GetResponseAsync("hi")).ModelId);
     }
 
     public static async Task Tools_and_their_modes_are_sent()
@@ -139,7 +144,7 @@ internal static class ChatMappingTests
              "toolCalls": [{"id": "a", "name": "f", "arguments": "{\"n\": 9223372036854775807}"}],
              "usage": {"promptTokens": 5, "cachedPromptTokens": 4, "outputTokens": 2, "acceptedTokens": 1}}
             """);
-        await using var server = new FakeServer(FakeServer.Replies(new V1.TokenChunk { Text = "so" }, last));
+        await using var server = new FakeServer(FakeServer.Chats(new V1.TokenChunk { Text = "so" }, last));
         using var client = server.Client();
         var response = await new DraftlineChatClient(client).GetResponseAsync("hi");
         Equal("so", response.Text);

@@ -17,6 +17,7 @@ internal static class ChatTests
         const string Question = "What is the capital of France?";
         var response = await Chat.GetResponseAsync(Question, Greedy());
         Contains("Paris", response.Text);
+        Equal((await Client.GetModelInfoAsync()).Model, response.ModelId);
         Equal(ChatFinishReason.Stop, response.FinishReason);
 
         var updates = await Chat.GetStreamingResponseAsync(Question, Greedy()).ToListAsync();

@@ -33,7 +33,8 @@ internal sealed class FakeServer : IAsyncDisposable
         {
             using var body = new MemoryStream();
             await http.Request.Body.CopyToAsync(body);
-            Calls.Enqueue(new Call(body.ToArray()[5..], http.Request.Headers.Authorization, http.Connection.Id));
+            Calls.Enqueue(new Call(
+                body.ToArray()[5..], http.Request.Headers.Authorization, http.Connection.Id, AsksForModel(http)));
             http.Response.ContentType = "application/grpc";
             await answer(http);
         });
@@ -45,7 +46,7 @@ internal sealed class FakeServer : IAsyncDisposable
     public ConcurrentQueue<Call> Calls { get; } = new();
 
     public V1.InferenceSessionContext LastContext =>
-        V1.StreamInferenceRequest.Parser.ParseFrom(Calls.Last().Body).Context;
+        V1.StreamInferenceRequest.Parser.ParseFrom(Calls.Last(call => !call.AsksForModel).Body).Context;
 
     public static RequestDelegate Replies(params IMessage[] replies) => async http =>
     {
@@ -56,6 +57,13 @@ internal sealed class FakeServer : IAsyncDisposable
 
         http.Response.AppendTrailer("grpc-status", "0");
     };
+
+    public static bool AsksForModel(HttpContext http) =>
+        http.Request.Path.Value!.EndsWith("/GetModelInfo", StringComparison.Ordinal);
+
+    /// <summary>Streams these chunks, as a model named m.</summary>
+    public static RequestDelegate Chats(params IMessage[] chunks) =>
+        http => Replies(AsksForModel(http) ? [new V1.ModelInfo { Model = "m" }] : chunks)(http);
 
     public static RequestDelegate Refuses(StatusCode status) => http =>
     {
@@ -82,5 +90,5 @@ internal sealed class FakeServer : IAsyncDisposable
 
     public ValueTask DisposeAsync() => _app.DisposeAsync();
 
-    internal sealed record Call(byte[] Body, string? Authorization, string Connection);
+    internal sealed record Call(byte[] Body, string? Authorization, string Connection, bool AsksForModel);
 }

@@ -17,6 +17,9 @@ internal sealed class Replica(string name)
     /// <summary>A small model that was trained to chat.</summary>
     public static Replica Trained { get; } = new("TRAINED");
 
+    /// <summary>The tiny model behind mutual TLS and a token.</summary>
+    public static Replica Secure { get; } = new("SECURE");
+
     public string Address { get; } = Setting($"TEST_{name}");
 
     public static DraftlineClient Client(string[] addresses, Action<DraftlineOptions>? configure = null)

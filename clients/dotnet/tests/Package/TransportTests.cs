@@ -221,9 +221,23 @@ internal static class TransportTests
             https.ClientCertificateValidation = (given, _, _) => given.Equals(certificate);
         }));
 
-        using var stranger = server.Client();
+        X509ChainPolicy Trust() => new()
+        {
+            TrustMode = X509ChainTrustMode.CustomRootTrust,
+            CustomTrustStore = { certificate },
+            RevocationMode = X509RevocationMode.NoCheck,
+        };
+
+        // It trusts the server, so all that it lacks is a certificate of its own.
+        using var stranger = server.Client(options =>
+        {
+            options.Retry.MaxAttempts = 1;
+            options.ConfigureHandler = handler => handler.SslOptions.CertificateChainPolicy = Trust();
+        });
         var refusal = await Throws<DraftlineException>(async () => await stranger.GetModelInfoAsync());
-        Equal(DraftlineError.Unauthenticated, refusal.Error);
+        Contains("client certificate", refusal.Message);
+        Equal(DraftlineError.Unavailable, refusal.Error);
+        True(server.Calls.IsEmpty);
 
         foreach (var address in new[] { server.Address, $"dns:///{new Uri(server.Address).Authority}" })
         {
@@ -233,12 +247,7 @@ internal static class TransportTests
                 options.ConfigureHandler = handler => handler.SslOptions = new()
                 {
                     ClientCertificates = [certificate],
-                    CertificateChainPolicy = new()
-                    {
-                        TrustMode = X509ChainTrustMode.CustomRootTrust,
-                        CustomTrustStore = { certificate },
-                        RevocationMode = X509RevocationMode.NoCheck,
-                    },
+                    CertificateChainPolicy = Trust(),
                 };
             });
             Equal(Info, await client.GetModelInfoAsync());

@@ -39,7 +39,7 @@ internal static class ChatRequests
                 Stop = [.. sampling.Stop, .. options.StopSequences ?? []],
                 JsonSchema = options.ResponseFormat switch
                 {
-                    ChatResponseFormatJson { Schema: { } schema } => ChatSchemas.Closed(schema),
+                    ChatResponseFormatJson { Schema: { } schema } => ChatSchemas.Prepare(schema),
                     ChatResponseFormatJson => AnyObject,
                     _ => sampling.JsonSchema,
                 },
@@ -57,7 +57,7 @@ internal static class ChatRequests
     };
 
     private static ToolDefinition ToTool(AITool tool) => tool is AIFunctionDeclaration function
-        ? new ToolDefinition(function.Name, function.Description, ChatSchemas.Closed(function.JsonSchema))
+        ? new ToolDefinition(function.Name, function.Description, ChatSchemas.Prepare(function.JsonSchema))
         : throw new NotSupportedException($"draftline calls only functions, not a {tool.GetType().Name}.");
 
     private static ToolChoice? ToChoice(ChatOptions options, ToolChoice? raw, bool hasTools)

@@ -13,7 +13,7 @@ public sealed class DraftlineChatClient : IChatClient
 {
     private readonly ISpeculativeInferenceEngine _engine;
     private readonly ChatClientMetadata _metadata;
-    private string? _servedModel;
+    private readonly ServedModel? _model;
 
     /// <summary>Wraps an engine, which stays the caller's to dispose.</summary>
     /// <param name="engine">Usually a <see cref="DraftlineClient"/>.</param>
@@ -22,6 +22,7 @@ public sealed class DraftlineChatClient : IChatClient
         ArgumentNullException.ThrowIfNull(engine);
         _engine = engine;
         _metadata = new ChatClientMetadata("draftline", (engine as DraftlineClient)?.Address);
+        _model = (engine as DraftlineClient)?.Model;
     }
 
     /// <inheritdoc/>
@@ -40,19 +41,31 @@ public sealed class DraftlineChatClient : IChatClient
         ArgumentNullException.ThrowIfNull(messages);
         options ??= new ChatOptions();
         var context = ChatRequests.ToContext(messages, options, options.RawRepresentationFactory?.Invoke(this));
-        await CheckModelAsync(options.ModelId, cancellationToken).ConfigureAwait(false);
+        var modelId = options.ModelId;
+        if (modelId is not null && _model is not null)
+        {
+            await _model.CheckAsync(modelId, cancellationToken).ConfigureAwait(false);
+        }
 
         var id = Guid.NewGuid().ToString("N");
         var createdAt = DateTimeOffset.UtcNow;
         // The server's log then names the response.
         var chunks = _engine.StreamInferenceAsync(
             context with { SessionId = context.SessionId ?? id }, cancellationToken);
+        var isFirst = true;
         await foreach (var chunk in chunks.ConfigureAwait(false))
         {
+            // Not sooner, so that a server that is down costs one round of retries and not two.
+            if (isFirst && _model is not null)
+            {
+                modelId ??= await _model.NameAsync(cancellationToken).ConfigureAwait(false);
+            }
+
+            isFirst = false;
             var update = ChatReplies.ToUpdate(chunk);
             update.ResponseId = update.MessageId = id;
             update.CreatedAt = createdAt;
-            update.ModelId = options.ModelId;
+            update.ModelId = modelId;
             yield return update;
         }
     }
@@ -68,20 +81,5 @@ public sealed class DraftlineChatClient : IChatClient
     /// <summary>Does nothing, since others may share the engine.</summary>
     public void Dispose()
     {
-    }
-
-    /// <summary>A server has one model, and must not answer in the name of another.</summary>
-    private async ValueTask CheckModelAsync(string? wanted, CancellationToken ct)
-    {
-        if (wanted is null || wanted == _servedModel || _engine is not DraftlineClient client)
-        {
-            return;
-        }
-
-        var served = _servedModel = (await client.GetModelInfoAsync(ct).ConfigureAwait(false)).Model;
-        if (wanted != served)
-        {
-            throw new NotSupportedException($"ModelId is {wanted}, but the server runs {served}.");
-        }
     }
 }

@@ -12,11 +12,13 @@ internal static class Channels
     // gRPC asks again only when a connection fails, and so would never find a new replica.
     private static readonly TimeSpan DnsRefresh = TimeSpan.FromSeconds(30);
 
+    public static bool UsesTls(DraftlineOptions options) =>
+        options.UseTls || ServerAddress.Parse(options.Addresses[0])!.Scheme == "https";
+
     public static GrpcChannel Open(DraftlineOptions options, ReplicaWatcher watcher, ILoggerFactory loggerFactory)
     {
         var addresses = options.Addresses.Select(text => ServerAddress.Parse(text)!).Distinct().ToList();
         var isDns = addresses[0].Scheme == "dns";
-        var useTls = options.UseTls || addresses[0].Scheme == "https";
         ResolverFactory resolver = isDns
             ? new DnsResolverFactory(DnsRefresh)
             : new StaticResolverFactory(_ => addresses.Select(a => new BalancerAddress(a.Host, a.Port)));
@@ -31,7 +33,7 @@ internal static class Channels
         handler.ConnectTimeout = Timeout.InfiniteTimeSpan;
         var channel = GrpcChannel.ForAddress(isDns ? options.Addresses[0] : "static:///draftline", new()
         {
-            Credentials = useTls ? ChannelCredentials.SecureSsl : ChannelCredentials.Insecure,
+            Credentials = UsesTls(options) ? ChannelCredentials.SecureSsl : ChannelCredentials.Insecure,
             HttpHandler = watcher,
             DisposeHttpClient = true,
             LoggerFactory = loggerFactory,

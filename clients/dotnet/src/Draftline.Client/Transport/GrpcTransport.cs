@@ -12,12 +12,14 @@ internal sealed class GrpcTransport : IDisposable
 {
     private readonly ReplicaWatcher _watcher;
     private readonly GrpcChannel _channel;
+    private readonly Failures _failures;
     private readonly Func<CancellationToken, ValueTask<string>>? _token;
 
     public GrpcTransport(DraftlineOptions options, ILoggerFactory loggerFactory)
     {
         _watcher = new ReplicaWatcher(options.KeepAlive);
         _channel = Channels.Open(options, _watcher, loggerFactory);
+        _failures = new Failures(Channels.UsesTls(options));
         _token = options.BearerToken is { } token ? _ => new(token) : options.BearerTokenProvider;
         Stub = new(_channel);
     }
@@ -28,7 +30,7 @@ internal sealed class GrpcTransport : IDisposable
         UnaryRpc<TRequest, TReply> rpc, TRequest request, DateTimeOffset? deadline, CancellationToken ct)
     {
         using var call = rpc(request, await OptionsAsync(deadline, ct).ConfigureAwait(false));
-        return await Failures.TranslateAsync(call.ResponseAsync, ct).ConfigureAwait(false);
+        return await _failures.TranslateAsync(call.ResponseAsync, ct).ConfigureAwait(false);
     }
 
     public async IAsyncEnumerable<TokenChunk> StreamAsync(
@@ -40,7 +42,7 @@ internal sealed class GrpcTransport : IDisposable
         Metadata? headers = null;
         while (await MoveNextAsync(call.ResponseStream, headers, ct).ConfigureAwait(false))
         {
-            headers ??= await Failures.TranslateAsync(call.ResponseHeadersAsync, ct).ConfigureAwait(false);
+            headers ??= await _failures.TranslateAsync(call.ResponseHeadersAsync, ct).ConfigureAwait(false);
             yield return call.ResponseStream.Current.FromWire();
         }
     }
@@ -52,7 +54,7 @@ internal sealed class GrpcTransport : IDisposable
     {
         try
         {
-            return await Failures.TranslateAsync(chunks.MoveNext(ct), ct).ConfigureAwait(false);
+            return await _failures.TranslateAsync(chunks.MoveNext(ct), ct).ConfigureAwait(false);
         }
         catch (DraftlineException failure) when (failure.IsTransient && headers is not null)
         {
