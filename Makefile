@@ -112,7 +112,7 @@ clean:
 	@touch $@
 
 .venv/bench-installed: | .venv/installed
-	$(PIP) matplotlib
+	$(PIP) jsonschema matplotlib
 	@touch $@
 
 # A CUDA build of torchvision comes along, and would break OpenVINO's export beside a CPU build of torch.

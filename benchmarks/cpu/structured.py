@@ -3,6 +3,10 @@
 import json
 import secrets
 import time
+from collections.abc import Callable
+from typing import Any
+
+from jsonschema import Draft202012Validator
 
 from cpu import contenders, report
 from draftline.v1 import inference_pb2 as pb
@@ -39,29 +43,66 @@ TASKS = {
 }
 
 
+def outline(schema: dict[str, Any]) -> str:
+    if "properties" in schema:
+        return "an object with " + ", ".join(
+            f"{k} ({outline(each)})" for k, each in schema["properties"].items()
+        )
+    if "items" in schema:
+        return f"a list, each {outline(schema['items'])}"
+    return schema.get("type") or " or ".join(schema["enum"])
+
+
+WORDINGS: dict[str, Callable[[dict[str, Any]], str]] = {
+    "The schema": lambda schema: f"Answer only with JSON that fits this schema: {json.dumps(schema)}",
+    "Its keys, in words": lambda schema: f"Answer only with JSON: {outline(schema)}.",
+}
+
+
 def run() -> None:
     rows = []
-    for mode in ("auto", "off"):
+    for mode, wordings in (("auto", list(WORDINGS)), ("off", list(WORDINGS)[1:])):
         with contenders.draftline("--weights", "int8", "--speculation", mode) as server:
-            _answer(server, "Say hello.", record(greeting=STRING), is_constrained=True)  # A warm-up.
-            runs: dict[bool, list[Run]] = {False: [], True: []}
-            for index, task in enumerate(TASKS.items()):
-                for is_constrained in (False, True)[:: 1 if index % 2 else -1]:
-                    runs[is_constrained].append(_answer(server, *task, is_constrained))
-        free, constrained = map(decode_rate, runs.values())
-        rows.append([f"`{mode}`", *map(report.figure_text, (free, constrained)), f"{constrained / free:.2f}"])
-    header = ["`--speculation`", "Unconstrained, tokens/s", "Constrained, tokens/s", "Ratio"]
-    report.publish("structured", report.table(header, rows))
+            _answer(server, "Describe yourself at length.", record(about=STRING))  # A warm-up.
+            rows += ([wording, f"`{mode}`", *_compare(server, WORDINGS[wording])] for wording in wordings)
+    header = [
+        "The prompt gives",
+        "`--speculation`",
+        "Free, tokens/s",
+        "Valid",
+        "Constrained, tokens/s",
+        "Valid",
+    ]
+    report.publish("structured", report.table([*header, "Ratio"], rows))
 
 
-def _answer(server: contenders.Server, task: str, schema: object, is_constrained: bool) -> Run:
-    question = f"{task}\nAnswer only with JSON that fits this schema: {json.dumps(schema)}"
+def _compare(server: contenders.Server, wording: Callable[[dict[str, Any]], str]) -> list[object]:
+    runs: dict[bool, list[Run]] = {False: [], True: []}
+    valid = dict.fromkeys(runs, 0)
+    for index, (task, schema) in enumerate(TASKS.items()):
+        for is_constrained in (False, True)[:: 1 if index % 2 else -1]:
+            run, text = _answer(server, f"{task}\n{wording(schema)}", schema if is_constrained else None)
+            runs[is_constrained].append(run)
+            valid[is_constrained] += _fits(text, schema)
+    free, constrained = map(decode_rate, runs.values())
+    figure = report.figure_text
+    return [figure(free), valid[False], figure(constrained), valid[True], f"{constrained / free:.2f}"]
+
+
+def _answer(server: contenders.Server, question: str, schema: object) -> tuple[Run, str]:
     context = pb.InferenceSessionContext(
         messages=[pb.PromptMessage(role="user", content=question)],
         max_output_tokens=OUTPUT_TOKENS,
         cache_salt=secrets.token_hex(8),
-        sampling=pb.SamplingParams(temperature=0, json_schema=json.dumps(schema) if is_constrained else None),
+        sampling=pb.SamplingParams(temperature=0, json_schema=json.dumps(schema) if schema else None),
     )
-    return Run(
-        [time.perf_counter() for _ in server.stub.StreamInference(pb.StreamInferenceRequest(context=context))]
-    )
+    chunks = server.stub.StreamInference(pb.StreamInferenceRequest(context=context))
+    timed = [(time.perf_counter(), chunk.text) for chunk in chunks]
+    return Run([moment for moment, _ in timed]), "".join(text for _, text in timed)
+
+
+def _fits(text: str, schema: dict[str, Any]) -> bool:
+    try:
+        return Draft202012Validator(schema).is_valid(json.loads(text))
+    except ValueError:
+        return False

@@ -200,7 +200,8 @@ class Engine:
         drafted = self.speculator.draft(streams, plain)
         trees, spare_nodes = {}, MOST_STEP_NODES
         for state in ready:
-            trees[state] = _fit(state, state.candidates or drafted.get(state), spare_nodes)
+            own = drafted.get(state) if state.usage.output_tokens else self.speculator.opening(state)
+            trees[state] = _fit(state, state.candidates or own, spare_nodes)
             spare_nodes -= len(trees[state]) - 1
         return trees
 

@@ -91,6 +91,7 @@ def test_forced_text_is_drafted_with_no_model_and_needs_no_end_token(tiny):
     output = run_alone(engine, request_for([5], 80, regex="[ab]0123456789"))
     assert (output.text[1:], output.ending) == ("0123456789", Ending.STOP)
     assert (output.usage.accepted_tokens, output.usage.target_steps) == (10, 2)
+    assert run_alone(engine, request_for([5], 80, regex="0123456789[ab]")).usage.target_steps == 1
 
 
 def test_forced_text_is_drafted_even_where_a_longer_token_could_hold_its_end(tiny):

@@ -36,9 +36,7 @@ class Speculator:
 
     def draft(self, streams: Sequence[RequestState], plain: Work) -> dict[RequestState, Tree]:
         """Trees for some of the streams, in a step that would otherwise be `plain`."""
-        depth = MAX_LOOKAHEAD if self._auto else self.lookahead.depth
-        # The bonus takes the last place in the output.
-        self._drafts = self._open({s: min(s.lookahead(depth), s.remaining - 1) for s in streams})
+        self._drafts = self._open({stream: self._wanted_depth(stream) for stream in streams})
         trees = (
             self._auto.grow(self._drafts, plain)
             if self._auto
@@ -47,6 +45,13 @@ class Speculator:
         self.lookahead.record_step([tree.depth for tree in trees.values()], len(self._drafts))
         self._drafted_at = self._clock()
         return {draft.request: tree for draft, tree in trees.items()}
+
+    def opening(self, request: RequestState) -> Tree | None:
+        """Before the first token, which waits for no drafter: what a constraint alone foretells."""
+        if not request.sampler.guide:
+            return None
+        drafts = self._open({request: self._wanted_depth(request)})
+        return drafts[0].tree if drafts else None
 
     def learn(self, work: Work) -> None:
         """The target has done that work, and its tokens are committed."""
@@ -74,6 +79,11 @@ class Speculator:
             drafter.release(request)
         if self._auto and request.ending and request.ending.ends_output:
             self._auto.note_ending(request)
+
+    def _wanted_depth(self, request: RequestState) -> int:
+        depth = MAX_LOOKAHEAD if self._auto else self.lookahead.depth
+        # The bonus takes the last place in the output.
+        return min(request.lookahead(depth), request.remaining - 1)
 
     def _open(self, depths: Mapping[RequestState, int], are_shown: bool = False) -> list[Draft]:
         wanted = depths.items() if self.drafters else ()
