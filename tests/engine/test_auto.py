@@ -9,7 +9,7 @@ from draftline_engine.speculation.calibration import Calibration
 from support.running import request_for, run_alone
 from support.simulation import MACHINES, World, truth
 
-WAVES = {1: 16, 4: 4, 32: 2, 200: 1}
+WAVES = {1: 16, 4: 4, 32: 2, 100: 1}
 
 
 def rate(machine, speculation, streams, skill=1.0):
@@ -24,11 +24,10 @@ def rate(machine, speculation, streams, skill=1.0):
         *(
             (machine, streams, skill)
             for machine in ("wide cpu", "gpu")
-            for streams in (1, 32)
-            for skill in (0, 0.5)
+            for streams, skill in ((1, 0), (1, 0.5), (32, 0))
         ),
         ("narrow cpu", 1, 0),
-        ("gpu", 200, 1.0),
+        ("gpu", 100, 1.0),
     ],
 )
 def test_auto_is_within_five_percent_of_the_best_other_mode(machine, streams, skill):

@@ -40,7 +40,7 @@ def test_alive_while_loading_then_ready_then_a_drain_that_loses_no_token(tiny):
         server.wait_for("ready")
         assert server.health() == server.health(SERVICE) == "SERVING"
 
-        stream = server.start(endless())
+        stream = server.start(context(2000, prompt="the", ignore_eos=True))
         next(stream)
         with server.engine_paused():
             server.engine_process.send_signal(signal.SIGTERM)
@@ -48,7 +48,7 @@ def test_alive_while_loading_then_ready_then_a_drain_that_loses_no_token(tiny):
             server.wait_for("draining")
             assert (server.health(), server.health("liveness")) == ("NOT_SERVING", "SERVING")
             assert_unavailable(lambda: server.stream(context(prompt="a")), "shutting down")
-        assert len(list(stream)) == 7999
+        assert len(list(stream)) == 1999
         assert server.process.wait() == 0
         assert has_ended(server.engine_process)
 

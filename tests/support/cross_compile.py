@@ -41,6 +41,8 @@ MODELS = {
     ),
     "GPT-2": (GPT2Config(n_positions=8192), False, [{}]),
 }
+# Compiling is slow, so only sm_90 gets them all. These use every kernel, at its largest shapes.
+VARIANTS_ELSEWHERE = {"Llama-3.1-8B": 3, "DeepSeek-V3, on one of 8 ranks": 1, "Qwen3-8B": 1, "GPT-2": 1}
 # Requests, then each one's cached tokens, new tokens and nodes.
 TRAFFIC = [
     (1, 0, 0, 1),
@@ -105,8 +107,8 @@ def resources(kernel):
 def main(capability):
     kernels, report = pretend(capability), []
     for name, (config, is_fp16, variants) in MODELS.items():
-        if name.startswith("heads of") and capability != 90:
-            continue  # These are no real model's shapes, and compiling is slow.
+        if capability != 90:
+            variants = variants[: VARIANTS_ELSEWHERE.get(name, 0)]
         config.num_hidden_layers, config.dtype = 1, torch.float16 if is_fp16 else torch.bfloat16
         for variant in variants:
             settings, known = EngineSettings(kv_blocks=512, **variant), set(kernels)

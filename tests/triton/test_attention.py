@@ -8,7 +8,7 @@ import torch
 from draftline_engine.batch import Span
 from draftline_engine.cache.table import BlockTable
 from draftline_engine.tree import Candidates, Tree
-from support.gpu import HAS_GPU, assert_near_reference, every_mode, every_type, triton_backend
+from support.gpu import HAS_GPU, assert_near_reference, every_mode, triton_backend
 from support.operations import (
     NAN_TOKEN,
     RAGGED,
@@ -23,6 +23,8 @@ SHAPES = [
     {"heads": 1, "group": 7, "key_width": 96, "value_width": 96, "pairs": 36, "block_size": 32},
     {"heads": 1, "group": 4, "key_width": 128, "value_width": 128},
 ]
+# fp16, and deterministic. The interpreter is slow, so there the shapes and tests share these out.
+SETTINGS = [(True, True), (False, True), (True, False), (False, False)]
 SMALL = {"heads": 1, "group": 3, "key_width": 22, "value_width": 10, "block_size": 7}
 SHORTER = [(min(cached, 70), new, nodes) for cached, new, nodes in RAGGED]  # For the interpreter.
 
@@ -31,16 +33,13 @@ def assert_attends(backend, shape, requests):
     assert_near_reference(backend, lambda b: run_ragged(attention_model(b, **shape), requests))
 
 
-@every_mode
-@pytest.mark.parametrize("shape", SHAPES, ids=str)
-def test_prompts_decodes_and_trees_in_one_batch(shape, deterministic):
-    # The interpreter is slow, so there each shape meets each type in only one of the modes.
-    for fp16 in [False, True] if HAS_GPU else [deterministic == bool(shape["group"] % 2)]:
-        assert_attends(triton_backend(fp16, deterministic), shape, RAGGED if HAS_GPU else SHORTER)
+@pytest.mark.parametrize("index", range(len(SHAPES)))
+def test_prompts_decodes_and_trees_in_one_batch(index):
+    for fp16, deterministic in SETTINGS if HAS_GPU else [SETTINGS[index]]:
+        assert_attends(triton_backend(fp16, deterministic), SHAPES[index], RAGGED if HAS_GPU else SHORTER)
 
 
-@every_mode
-@every_type
+@pytest.mark.parametrize(("fp16", "deterministic"), SETTINGS if HAS_GPU else SETTINGS[1:3])
 def test_a_long_context_is_split_among_programs_in_a_padded_step(fp16, deterministic):
     backend = triton_backend(fp16, deterministic)
     assert_attends(backend, SMALL | {"slots": 700}, [(575, 0, 9), (63, 0, 2)])

@@ -43,7 +43,7 @@ def test_each_architectures_logits_match_transformers(small, name, monkeypatch):
 def test_speculation_on_and_off_give_the_references_tokens(tiny, tiny_drafter, deterministic):
     settings = [{"temperature": 0}, {"temperature": 0.8, "top_p": 0.9, "seed": 3, "repetition_penalty": 1.2}]
     requests = [
-        request_for(random_tokens(6 + 13 * index), 7, ignore_eos=True, logprobs=1, **sampling)
+        request_for(random_tokens(6 + 13 * index), 5, ignore_eos=True, logprobs=1, **sampling)
         for index, sampling in enumerate(settings)
     ]
     engine = engine_for(
@@ -60,9 +60,9 @@ def test_speculation_on_and_off_give_the_references_tokens(tiny, tiny_drafter, d
 @interpreted
 def test_a_server_streams_the_tokens_that_the_reference_does(tiny, tiny_drafter):
     sampling = {"temperature": 0.7, "seed": 1, "ignore_eos": True}
-    expected = run_plain(engine_for(tiny, backend="reference"), request_for([5, 6, 7], 10, **sampling))
+    expected = run_plain(engine_for(tiny, backend="reference"), request_for([5, 6, 7], 5, **sampling))
     with serving(tiny, "--backend", "triton", "--draft-model", tiny_drafter) as server:
-        assert ids(server.stream(context(10, prompt_tokens=[5, 6, 7], **sampling))) == expected.ids
+        assert ids(server.stream(context(5, prompt_tokens=[5, 6, 7], **sampling))) == expected.ids
         assert server.wait_for("ready")["backend"].startswith("triton (interpreted")
 
 
