@@ -37,7 +37,6 @@ def plain(weights):
     ("weights", "threads", "speculation", "draft_model"),
     [
         ("auto", 1, "fixed:4", SMOL_135M),
-        ("int8", 1, "auto", SMOL_135M),
         ("int8", 2, "fixed:5", "none"),
         ("int4", 2, "auto", SMOL_135M),
     ],

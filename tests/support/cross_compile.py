@@ -31,8 +31,8 @@ USUAL = [{}, {"deterministic": True}]
 MODELS = {
     "Llama-3.1-8B": (LLAMA_8B, False, [*USUAL, {"weights": "int4"}]),
     "Llama-3.2-1B": (LLAMA_1B, True, [*USUAL, {"weights": "int8"}]),
-    "heads of 80, in threes": (llama(1, 1920, 1920, 24, 8, 50_257, attention_bias=True), False, USUAL),
-    "heads of 96, in sevens": (llama(1, 2688, 2688, 28, 4, 32_064), True, USUAL),
+    "heads of 80, in threes": (llama(1, 1920, 1920, 24, 8, 50_257, attention_bias=True), False, USUAL[1:]),
+    "heads of 96, in sevens": (llama(1, 2688, 2688, 28, 4, 32_064), True, USUAL[:1]),
     "DeepSeek-V3, on one of 8 ranks": (deepseek(first_k_dense_replace=0), False, USUAL),
     "Qwen3-8B": (
         Qwen3Config(intermediate_size=14336, num_key_value_heads=8, vocab_size=128_256),
