@@ -14,11 +14,12 @@ find_package(nanobind CONFIG REQUIRED)
 find_package(OpenMP REQUIRED)
 
 set(NATIVE kernels/draftline_kernels/cpu/native)
+set(DRAFTLINE_OPTIMIZATION -O3 CACHE STRING "Lowered for the sanitizers, whose builds would take long")
 
 # The compiler must not fuse a multiply with an add on its own: it might do so in a loop's body and
 # not in its tail, and then a row's bits would depend on where the row stands.
 # GCC 12 takes its own AVX-512 headers for uninitialized reads; clang-tidy checks for real ones.
-set(FLAGS -O3 -ffp-contract=off -fno-math-errno -Wall -Wextra -Wno-uninitialized -Wno-maybe-uninitialized)
+set(FLAGS ${DRAFTLINE_OPTIMIZATION} -ffp-contract=off -fno-math-errno -Wall -Wextra -Wno-uninitialized -Wno-maybe-uninitialized)
 
 nanobind_add_module(_native NOMINSIZE NB_SUPPRESS_WARNINGS
   ${NATIVE}/cache.cpp ${NATIVE}/experts.cpp ${NATIVE}/isa.cpp ${NATIVE}/matrix.cpp ${NATIVE}/module.cpp
@@ -44,3 +45,4 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
 endif()
 
 install(TARGETS _native LIBRARY DESTINATION draftline_kernels/cpu)
+install(FILES protos/draftline/v1/inference.proto DESTINATION draftline/v1)

@@ -13,6 +13,7 @@ WORKDIR /src
 COPY CMakeLists.txt README.md pyproject.toml ./
 COPY engine engine
 COPY kernels kernels
+COPY protos protos
 COPY server server
 RUN pip wheel --no-cache-dir --no-deps --wheel-dir /wheel .
 

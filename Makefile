@@ -14,7 +14,8 @@ DOTNET_FORMAT := scripts/dotnet.sh format whitespace clients/dotnet --folder
 PYTEST := OMP_WAIT_POLICY=passive $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist worksteal
 
 .PHONY: install serve test lint python-lint native-lint deploy-lint dotnet-lint format proto proto-check \
-	dashboard triton-check dotnet-check deploy-check gpu-check bench tools clean
+	dashboard triton-check dotnet-check deploy-check simulate fuzz soak native-check install-check gpu-check \
+	bench tools clean
 
 install: .venv/installed
 
@@ -35,6 +36,22 @@ dotnet-check: install .venv/dev-installed dotnet-lint
 # Part of `test`.
 deploy-check: deploy-lint
 	$(PYTEST) tests/deploy $(ARGS)
+
+# `test` runs these three for seconds. docs/testing.md says what each shows, and how long it takes.
+simulate: install .venv/dev-installed
+	$(PYTEST) --full-size -rP tests/stress/test_simulation.py $(ARGS)
+
+fuzz: install .venv/dev-installed
+	$(BIN)/pytest --full-size -rP tests/stress/test_generated_requests.py $(ARGS)
+
+soak: install .venv/dev-installed
+	$(BIN)/pytest --full-size -rP tests/stress/test_soak.py $(ARGS)
+
+native-check: install .venv/dev-installed tools
+	for kind in address thread arm; do scripts/native-check.sh $$kind $(ARGS) || exit; done
+
+install-check: install .venv/dev-installed tools
+	$(BIN)/pytest tests/install/test_install.py $(ARGS)
 
 deploy-lint: install .venv/dev-installed tools
 	helm lint --strict --quiet helm/draftline

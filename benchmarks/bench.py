@@ -3,11 +3,11 @@
 import argparse
 from pathlib import Path
 
-from cpu import against_peers, bridge, four_way, modes, quality, structured
+from cpu import against_peers, bridge, four_way, modes, quality, refusals, scaling, structured
 from draftline_server.cli.prompt_set import BUILT_IN, PromptSet
 from draftline_server.errors import Fatal
 
-SECTIONS = ["peers", "modes", "quality", "four-way", "bridge", "structured"]
+SECTIONS = ["peers", "modes", "quality", "four-way", "bridge", "structured", "scaling", "refusals"]
 
 
 def main() -> None:
@@ -27,6 +27,8 @@ def main() -> None:
         "four-way": lambda prompts: four_way.run(prompts, arguments.rate),
         "bridge": lambda _: bridge.run(),
         "structured": lambda _: structured.run(),
+        "scaling": lambda _: scaling.run(),
+        "refusals": lambda _: refusals.run(),
     }
     try:
         prompts = PromptSet(arguments.prompts)

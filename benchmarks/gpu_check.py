@@ -29,18 +29,17 @@ def run_stage(stage: str, rehearse: bool) -> int:
 
     if rehearse:
         interpreter.adjust_interpreter()
+    scale = models.REHEARSAL if rehearse else models.REAL
     if stage == "experts":
-        checks.a_row_is_the_same_in_a_graph_and_out(
-            models.REHEARSED_EXPERTS if rehearse else models.REAL_EXPERTS
-        )
-        return 0
+        scale = models.REHEARSED_EXPERTS if rehearse else models.REAL_EXPERTS
     stages = {
         "graphs": checks.graphs_equal_eager_launches,
         "same-tokens": checks.deterministic_tokens_never_change,
+        "experts": checks.a_row_is_the_same_in_a_graph_and_out,
         "attention": figures.attention,
         "steps": figures.whole_steps,
     }
-    stages[stage](models.REHEARSAL if rehearse else models.REAL)
+    stages[stage](scale)
     return 0
 
 
@@ -52,9 +51,8 @@ def run_apart(stages: list[str], flags: list[str]) -> dict[str, str]:
         start = time.monotonic()
         command = [sys.executable, "-u", __file__, "--inside", stage, *flags]
         try:
-            code = subprocess.run(
-                command, cwd=ROOT, timeout=min(STAGE_LIMIT_SECONDS, deadline - start)
-            ).returncode
+            limit = min(STAGE_LIMIT_SECONDS, deadline - start)
+            code = subprocess.run(command, cwd=ROOT, timeout=limit).returncode
             outcomes[stage] = f"FAILED with status {code}" if code else "passed"
         except subprocess.TimeoutExpired:
             outcomes[stage] = "FAILED by running out of time"

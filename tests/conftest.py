@@ -1,4 +1,5 @@
 import functools
+import gc
 import os
 
 import pytest
@@ -10,11 +11,28 @@ if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
 
 from support import architectures, checkpoints
+from support.remote_core import use_remote_core
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("seeded")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--full-size", action="store_true", help="run tests/stress for minutes, not seconds")
+    parser.addoption(
+        "--remote-core", nargs=2, metavar=("PYTHON", "FOLDER"), help="another build of the C++ core"
+    )
+
+
+def pytest_configure(config):
+    if remote := config.getoption("remote_core"):
+        use_remote_core(*remote)
+
+
+def pytest_collection_finish():
+    gc.freeze()  # Otherwise every full collection walks PyTorch and transformers.
 
 
 @pytest.fixture(scope="session")

@@ -32,6 +32,7 @@ GGUF_TYPES = {"16bit": "BF16" if HAS_BF16 else "F16", "int8": "Q8_0", "int4": "Q
 class Server(NamedTuple):
     stub: InferenceServiceStub
     metrics_address: str
+    pid: int
 
 
 @contextmanager
@@ -46,7 +47,7 @@ def draftline(*flags: object) -> Iterator[Server]:
         reader = threading.Thread(target=deque, args=(process.stdout, 0), daemon=True)
         reader.start()
         with grpc.insecure_channel(ready["listen"]) as channel:
-            yield Server(InferenceServiceStub(channel), ready["metrics_listen"])
+            yield Server(InferenceServiceStub(channel), ready["metrics_listen"], process.pid)
         process.terminate()
         reader.join()
 

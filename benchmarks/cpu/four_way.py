@@ -21,14 +21,8 @@ from draftline_server.cli.bench import ServerDriver
 from draftline_server.cli.prompt_set import PromptSet
 from draftline_server.cli.workloads import SYSTEM_PROMPT_TOKENS, decode_rate
 
-FLAGS = (
-    "--model",
-    "HuggingFaceTB/SmolLM2-360M-Instruct",
-    "--draft-model",
-    DEFAULT_DRAFT_MODEL,
-    "--weights",
-    "int8",
-)
+TARGET = "HuggingFaceTB/SmolLM2-360M-Instruct"
+FLAGS = ("--model", TARGET, "--draft-model", DEFAULT_DRAFT_MODEL, "--weights", "int8")
 CONTEXT = 8192
 CACHE_SLOTS = 4 * CONTEXT
 REQUESTS = 100
@@ -82,6 +76,7 @@ def run(prompts: PromptSet, rate: float | None) -> None:
         "Tokens/s in all",
         "Tokens/s in a stream",
         "Wasted slots, %",
+        "Times sooner at p99",
     ]
     rows = [
         [name, *map(report.figure_text, result), f"{slowest / result.p99_ms:.1f}"]
@@ -94,7 +89,7 @@ def run(prompts: PromptSet, rate: float | None) -> None:
     report.publish(
         "four-way",
         f"{REQUESTS} requests arrive evenly, {rate:g} a second.",
-        report.table([*header, "Times sooner at p99"], rows),
+        report.table(header, rows),
         report.bars("four-way", panels, "Both"),
     )
 

@@ -22,9 +22,8 @@ def bars(name: str, panels: Mapping[str, Mapping[str, float]], highlight: str) -
     """One panel of horizontal bars for each title. Returns the Markdown that shows it."""
     most = max(map(len, panels.values()))
     figure = Figure(figsize=(3.2 * len(panels) + 1.5, 0.32 * most + 0.8), layout="constrained")
-    for axes, (title, values) in zip(
-        figure.subplots(1, len(panels), sharey=True), panels.items(), strict=True
-    ):
+    all_axes = figure.subplots(1, len(panels), sharey=True)
+    for axes, (title, values) in zip(all_axes, panels.items(), strict=True):
         colours = [OURS if label.startswith(highlight) else THEIRS for label in values]
         drawn = axes.barh(list(values), list(values.values()), color=colours)
         axes.bar_label(drawn, [figure_text(value) for value in values.values()], padding=3)
@@ -54,11 +53,8 @@ def publish(section: str, *parts: str) -> None:
 
 def machine() -> str:
     fields = dict(re.findall(r"^(.+?)\s*: (.*)$", Path("/proc/cpuinfo").read_text(), re.MULTILINE))
-    flags = [
-        flag
-        for flag in ("avx2", "avx512f", "avx512_vnni", "avx512_bf16")
-        if flag in fields.get("flags", "").split()
-    ]
+    present = fields.get("flags", "").split()
+    flags = [flag for flag in ("avx2", "avx512f", "avx512_vnni", "avx512_bf16") if flag in present]
     kind = f"family {fields.get('cpu family', '?')}, model {fields.get('model', '?')}"
     name = fields.get("model name", "an unnamed processor")
     return f"{usable_cores()} cores of {name} ({kind}; {', '.join(flags)})"

@@ -45,9 +45,8 @@ TASKS = {
 
 def outline(schema: dict[str, Any]) -> str:
     if "properties" in schema:
-        return "an object with " + ", ".join(
-            f"{k} ({outline(each)})" for k, each in schema["properties"].items()
-        )
+        members = (f"{name} ({outline(each)})" for name, each in schema["properties"].items())
+        return f"an object with {', '.join(members)}"
     if "items" in schema:
         return f"a list, each {outline(schema['items'])}"
     return schema.get("type") or " or ".join(schema["enum"])
@@ -72,8 +71,9 @@ def run() -> None:
         "Valid",
         "Constrained, tokens/s",
         "Valid",
+        "Ratio",
     ]
-    report.publish("structured", report.table([*header, "Ratio"], rows))
+    report.publish("structured", report.table(header, rows))
 
 
 def _compare(server: contenders.Server, wording: Callable[[dict[str, Any]], str]) -> list[object]:

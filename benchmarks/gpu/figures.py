@@ -1,4 +1,4 @@
-"""The table of GPU figures. A missed target is printed, and is no failure."""
+"""The table of GPU figures. A missed aim is printed, and is no failure."""
 
 import time
 from collections.abc import Callable
@@ -138,5 +138,5 @@ def _seconds(work: Callable[[], object], scale: Scale) -> float:
 
 
 def _report(name: str, seconds: float, ratio: float, least: float = 0, most: float = 0) -> None:
-    target, is_met = (f"at least {least}", ratio >= least) if least else (f"at most {most}", ratio <= most)
-    print(f"  {name:54}{1000 * seconds:9.3f} ms {ratio:6.2f}  {target:14}{'met' if is_met else 'missed'}")
+    aim, is_met = (f"at least {least}", ratio >= least) if least else (f"at most {most}", ratio <= most)
+    print(f"  {name:54}{1000 * seconds:9.3f} ms {ratio:6.2f}  {aim:14}{'met' if is_met else 'missed'}")

@@ -70,9 +70,8 @@ class Engine:
         params, prompt = request.sampling, request.prompt_tokens
         stop_tokens = {*params.stop_token_ids, *(() if params.ignore_eos else self._defaults.eos_token_ids)}
         sampler = Sampler(params, self._defaults, prompt, self.compiler.guide(request))
-        detokenizer = self.tokenizer.detokenizer()
         # A constraint reads every byte of the first token, so none may be dropped.
-        detokenizer.is_at_start = not params.constraints
+        detokenizer = self.tokenizer.detokenizer(is_at_start=not params.constraints)
         return RequestState(
             request,
             BlockTable(self.target.pool, request.cache_salt),

@@ -1,12 +1,26 @@
-"""The two ways in which the engine refuses."""
+"""The ways in which the engine refuses."""
+
+from pathlib import Path
 
 
 class InvalidRequest(ValueError):
     """The message starts with the field at fault, and says what is allowed."""
 
 
+class TooManyTokens(InvalidRequest):
+    """A text has far more tokens than were allowed, so it was not read to its end."""
+
+
 class LoadError(Exception):
     """The engine cannot start. The message is one line, with the cause and the remedy."""
+
+
+def damaged(file: Path, error: BaseException) -> LoadError:
+    # In the hub's cache a file is a link, and nothing is downloaded again while its target is there.
+    return LoadError(
+        f"{file} is missing, cut short or damaged ({first_line(error)}): "
+        f"delete {file.resolve()} and download the model again"
+    )
 
 
 def first_line(error: BaseException) -> str:

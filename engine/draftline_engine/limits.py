@@ -4,6 +4,7 @@ import re
 from collections.abc import Collection, Iterable, Sequence, Sized
 from dataclasses import dataclass
 
+from draftline_engine.constraints.screening import MAX_PATTERN_LENGTH
 from draftline_engine.errors import InvalidRequest
 from draftline_engine.request import TOOL_NAME, Message, Request, SamplingParams, Tool, ToolChoice
 from draftline_engine.text.json_text import MAX_DEPTH
@@ -36,6 +37,12 @@ class Limits:
     max_constraint_bytes: int = 256 * 1024
     max_json_depth: int = MAX_DEPTH
     max_tools: int = MAX_TOOLS
+    max_pattern_characters: int = MAX_PATTERN_LENGTH
+
+    @property
+    def room(self) -> int:
+        """For one request's prompt and output."""
+        return min(self.context_length, self.cache_tokens)
 
     @property
     def max_prompt_bytes(self) -> int:
@@ -49,13 +56,8 @@ class Limits:
 
     def check_request(self, request: Request, prompt_field: str = "prompt_tokens") -> None:
         prompt = len(request.prompt_tokens)
-        room = min(self.context_length, self.cache_tokens)
-        holder = "the context" if room == self.context_length else "this server's cache"
-        if not 0 < prompt < room:
-            raise InvalidRequest(
-                f"{prompt_field} must come to between 1 and {room - 1} tokens, "
-                f"since {holder} holds {room}, but has {prompt}"
-            )
+        if not 0 < prompt < self.room:
+            raise self.prompt_refusal(prompt_field, str(prompt))
         self.check_token_ids(prompt_field, request.prompt_tokens)
         check_range("max_output_tokens", request.max_output_tokens, 1, INT32_MAX)
         if prompt + self.output_limit(request) > self.cache_tokens:
@@ -63,12 +65,19 @@ class Limits:
                 f"max_output_tokens must be at most {self.cache_tokens - prompt} with this prompt, since "
                 f"this server's cache holds {self.cache_tokens} tokens, but is {request.max_output_tokens}"
             )
-        check_count("generated_tokens", request.generated_tokens, room - prompt)
+        check_count("generated_tokens", request.generated_tokens, self.room - prompt)
         self.check_token_ids("generated_tokens", request.generated_tokens)
         check_range("max_lookahead_k", request.max_lookahead_k, 0, INT32_MAX)
         self.check_label("cache_salt", request.cache_salt)
         self.check_sampling(request.sampling)
         self.check_tools(request.tools, request.tool_choice)
+
+    def prompt_refusal(self, field: str, count: str) -> InvalidRequest:
+        holder = "the context" if self.room == self.context_length else "this server's cache"
+        return InvalidRequest(
+            f"{field} must come to between 1 and {self.room - 1} tokens, "
+            f"since {holder} holds {self.room}, but has {count}"
+        )
 
     def check_sampling(self, sampling: SamplingParams) -> None:
         check_range("sampling.temperature", sampling.temperature, 0, 100)

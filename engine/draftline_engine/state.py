@@ -14,7 +14,7 @@ from draftline_kernels.draw import NO_TOKEN
 
 # Of processor time, to pass the output so far through a constraint.
 REPLAY_SECONDS, REPLAY_SECONDS_A_TOKEN = 0.5, 0.0002
-REPLAY_TURN = 4  # Tokens.
+REPLAY_TURN, CONSTRAINED_REPLAY_TURN = 32, 4  # Tokens.
 
 
 class RequestState:
@@ -82,13 +82,14 @@ class RequestState:
 
     def _replay(self, generated: Sequence[int]) -> None:
         deadline = time.thread_time() + REPLAY_SECONDS + REPLAY_SECONDS_A_TOKEN * len(generated)
-        for index, token in enumerate(generated):
+        turn = CONSTRAINED_REPLAY_TURN if self.sampler.guide else REPLAY_TURN
+        for count, token in enumerate(generated, 1):
             if self.ending:
                 return
             self._commit(token, accepted=False)
-            if self.sampler.guide and index % REPLAY_TURN == 0:
+            if count % turn == 0:
                 time.sleep(0)  # Hands the GIL to the engine's thread, which would wait 5 ms for it.
-                if time.thread_time() > deadline:
+                if self.sampler.guide and time.thread_time() > deadline:
                     raise InvalidRequest("generated_tokens take too long to check: simplify the constraint")
 
     def _commit(self, token: int, accepted: bool) -> Token:

@@ -31,7 +31,9 @@ def free_memory(root: Path = ROOT) -> int:
         if limit and limit[0].isdigit():
             # Cached files count as usage too, but the kernel drops them when pressed.
             stat = group / "memory.stat"
-            free = min(free, int(limit[0]) - (_entry(stat, "anon") or _entry(stat, "total_rss")))
+            held = sum(_entry(stat, key) for key in ("anon", "total_rss"))
+            shared = _entry(stat, "total_shmem") or _entry(stat, "shmem")
+            free = min(free, int(limit[0]) - held - shared)
     return free
 
 

@@ -2,8 +2,8 @@
 
 Each group of 32 inputs of one output has a bf16 scale, and a weight is `(level - middle) * scale`. The
 scale maps the group's largest weight to a level below the middle, where there is one more level than
-above it. Searching for the scale with the least squared error misplaces that weight, which matters most:
-at 4 bits it put SmolLM2-1.7B 29% further from fp32.
+above it. The scale with the least squared error would misplace that weight, which matters most: at 4 bits
+it puts SmolLM2-1.7B 29% further from fp32.
 """
 
 from typing import NamedTuple
@@ -38,9 +38,8 @@ def rounded(weight: Tensor, bits: int) -> Tensor:
 
 
 def _quantize(weight: Tensor, bits: int) -> Quantized:
-    groups = functional.pad(weight.bfloat16().float(), (0, -weight.shape[1] % GROUP)).unflatten(
-        1, (-1, GROUP)
-    )
+    padded = functional.pad(weight.bfloat16().float(), (0, -weight.shape[1] % GROUP))
+    groups = padded.unflatten(1, (-1, GROUP))
     lowest, highest = groups.aminmax(dim=2, keepdim=True)
     peaks, middle = torch.where(highest >= -lowest, highest, lowest), middle_level(bits)
     scales = (peaks / PEAK_LEVELS[bits]).bfloat16()

@@ -1,6 +1,7 @@
 """Turns protobuf requests into the engine's, or refuses them. Sizes are checked before anything is copied."""
 
 import asyncio
+import sys
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, Literal
@@ -20,6 +21,7 @@ from draftline_engine import (
     ToolCall,
     ToolChoice,
 )
+from draftline_engine.errors import TooManyTokens
 from draftline_engine.limits import check_count
 from draftline_server.tenants import scoped_salt
 from draftline_server.wire import Add, Propose
@@ -85,10 +87,14 @@ class Door:
         choice = _tool_choice(context.tool_choice)
         tools = self._tools(context, choice)
         prompt: Sequence[int] = context.prompt_tokens
-        if context.prompt:
-            prompt = await self._encode("prompt", context.prompt)
-        elif context.messages:
-            prompt = await self._encode_chat(context.messages, [] if choice.mode == "none" else tools)
+        try:
+            if context.prompt:
+                prompt = await self._encode("prompt", context.prompt, self._limits.room)
+            elif context.messages:
+                shown = [] if choice.mode == "none" else tools
+                prompt = await self._encode_chat(context.messages, shown, self._limits.room)
+        except TooManyTokens:
+            raise self._limits.prompt_refusal(given[0], "more") from None
 
         request = Request(
             prompt_tokens=prompt,
@@ -145,11 +151,13 @@ class Door:
         self._limits.check_tools(tools, choice)
         return tools
 
-    async def _encode(self, field: str, text: str) -> list[int]:
+    async def _encode(self, field: str, text: str, most: int = sys.maxsize) -> list[int]:
         self._limits.check_text(field, text)
-        return await asyncio.to_thread(self._tokenizer.encode, text)
+        return await asyncio.to_thread(self._tokenizer.encode, text, most)
 
-    async def _encode_chat(self, given: Sequence[pb.PromptMessage], tools: Sequence[Tool]) -> list[int]:
+    async def _encode_chat(
+        self, given: Sequence[pb.PromptMessage], tools: Sequence[Tool], most: int = sys.maxsize
+    ) -> list[int]:
         check_count("messages", given, self._limits.max_messages)
         if (calls := sum(len(message.tool_calls) for message in given)) > self._limits.max_messages:
             raise InvalidRequest(
@@ -157,7 +165,7 @@ class Door:
             )
         messages = list(map(_message, given))
         self._limits.check_messages(messages)
-        return await asyncio.to_thread(self._tokenizer.encode_chat, messages, tools)
+        return await asyncio.to_thread(self._tokenizer.encode_chat, messages, tools, most)
 
 
 def _message(given: pb.PromptMessage) -> Message:

@@ -28,6 +28,9 @@ class Updates:
     def put(self, item: tuple[Update, float] | Unavailable) -> None:
         self._queue.put_nowait(item)
 
+    def clear(self) -> None:
+        self._queue = asyncio.Queue()
+
     async def get(self) -> tuple[Update, float]:
         item = await self._queue.get()
         if isinstance(item, Unavailable):
@@ -88,6 +91,7 @@ class EngineClient:
         try:
             yield updates
         finally:
+            updates.clear()  # An error's traceback keeps it for as long as a status waits for its reader.
             if self._open.pop(request_id, None):
                 self._send(request_id, Cancel())
 

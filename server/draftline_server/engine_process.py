@@ -1,6 +1,7 @@
 """The child process that runs the engine, so that streams never compete with a step for the GIL."""
 
 import gc
+import importlib
 import os
 import pickle
 import queue
@@ -23,6 +24,7 @@ def main(descriptor: int) -> None:
     inbox: queue.SimpleQueue[Any] = queue.SimpleQueue()
     threading.Thread(target=_receive, args=(server, inbox), daemon=True).start()
 
+    _import_libraries()
     try:
         engine = load_engine(inbox.get())
     except LoadError as error:
@@ -42,6 +44,14 @@ def main(descriptor: int) -> None:
         while not inbox.empty():
             refusals += intake.obey(*inbox.get())
         server.sendall(frame(Stepped(refusals + engine.step(), engine.stats())))
+
+
+def _import_libraries() -> None:
+    """They make millions of objects and no garbage, so collecting meanwhile would only slow the start."""
+    gc.disable()
+    importlib.import_module("draftline_engine.assembly")
+    gc.freeze()
+    gc.enable()
 
 
 def _receive(server: socket.socket, inbox: queue.SimpleQueue[Any]) -> None:

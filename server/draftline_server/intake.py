@@ -1,16 +1,17 @@
-"""Hands the server's commands to the engine. Grammars compile on other threads, so no step waits for one."""
+"""Hands the server's commands to the engine. Slow ones are prepared on other threads, so no step waits."""
 
 import threading
 import traceback
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 
-from draftline_engine import Ending, Engine, InvalidRequest, Request, Update, Usage
+from draftline_engine import Ending, Engine, InvalidRequest, Update, Usage
 from draftline_engine.state import RequestState
 from draftline_server.wire import Add, Cancel, Command, Propose
 
 THREADS = 64  # Far more than compile at once, so that a cached grammar need not wait for those.
 STACK_BYTES = 32 * 2**20  # llguidance recurses over a grammar. Only what it touches takes memory.
+LONG_REPLAY = 128  # Tokens.
 
 
 class Intake:
@@ -29,12 +30,12 @@ class Intake:
             self._cancel(request_id)
         elif request_id in self._preparing:
             if prepared := self._preparing.pop(request_id):
-                return self._finish(request_id, command, prepared)
-        elif command.request.is_constrained:
+                return self._start(request_id, command, prepared.result)
+        elif command.request.is_constrained or len(command.request.generated_tokens) > LONG_REPLAY:
             future = self._preparing[request_id] = self._threads.submit(self._engine.prepare, command.request)
             future.add_done_callback(lambda _: self._repeat((request_id, command)))
         else:
-            self._start(request_id, command, command.request)
+            return self._start(request_id, command, lambda: self._engine.prepare(command.request))
         return []
 
     def _cancel(self, request_id: int) -> None:
@@ -43,21 +44,25 @@ class Intake:
             future.cancel()
         self._engine.cancel(request_id)
 
-    def _finish(
-        self, request_id: int, command: Add | Propose, prepared: Future[RequestState]
+    def _start(
+        self, request_id: int, command: Add | Propose, prepare: Callable[[], RequestState]
     ) -> list[Update]:
-        if not (error := prepared.exception()):
-            self._start(request_id, command, prepared.result())
-            return []
-        ending, reason = Ending.INVALID, str(error)
-        if not isinstance(error, InvalidRequest):
+        try:
+            state = prepare()
+        except InvalidRequest as error:
+            return [_refusal(request_id, Ending.INVALID, str(error))]
+        except Exception:
             # Such as a limit on processes or open files. Nothing of the engine's has changed.
-            traceback.print_exception(error)
-            ending, reason = Ending.ERROR, "the constraint could not be compiled: see the server's log"
-        return [Update(request_id, (), ending, 0, Usage(), 0.0, reason=reason)]
-
-    def _start(self, request_id: int, command: Add | Propose, request: Request | RequestState) -> None:
+            traceback.print_exc()
+            return [
+                _refusal(request_id, Ending.ERROR, "the request could not be prepared: see the server's log")
+            ]
         if isinstance(command, Add):
-            self._engine.add(request_id, request, command.candidates)
+            self._engine.add(request_id, state, command.candidates)
         else:
-            self._engine.propose(request_id, request, command.lookahead_k)
+            self._engine.propose(request_id, state, command.lookahead_k)
+        return []
+
+
+def _refusal(request_id: int, ending: Ending, reason: str) -> Update:
+    return Update(request_id, (), ending, seed=0, usage=Usage(), queue_seconds=0.0, reason=reason)

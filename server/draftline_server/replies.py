@@ -6,7 +6,7 @@ from importlib.metadata import version
 
 from draftline.v1 import inference_pb2 as pb
 from draftline_engine import Candidates, Ending, Token, Update
-from draftline_server.settings import MAX_REQUEST_BYTES, ServerSettings
+from draftline_server.settings import MAX_REQUEST_BYTES, MAX_TEXT_CALLS, ServerSettings
 from draftline_server.wire import Loaded
 
 FINISH_REASONS: dict[Ending | None, pb.FinishReason.ValueType] = {
@@ -86,6 +86,7 @@ def model_info(settings: ServerSettings, loaded: Loaded) -> pb.ModelInfo:
             **limits,
             max_prompt_bytes=min(loaded.limits.max_prompt_bytes, MAX_REQUEST_BYTES),
             max_request_bytes=MAX_REQUEST_BYTES,
+            max_text_calls=MAX_TEXT_CALLS,
             max_running=settings.engine.max_running,
             max_waiting=settings.max_waiting,
         ),

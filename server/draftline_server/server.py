@@ -42,7 +42,7 @@ class Server:
         self._calls = Calls(
             settings.engine.max_running + settings.max_waiting, self._metrics, _tracer(settings)
         )
-        self._servicer = Servicer(engine, self._calls)
+        self._servicer = Servicer(engine, self._calls, settings.write_seconds)
         service = service_handler(SERVICE, self._servicer, self._authenticate)
         self._listeners = Listeners(settings, service, security.credentials(), self._metrics.registry)
         self._signals: asyncio.Queue[signal.Signals] = asyncio.Queue()

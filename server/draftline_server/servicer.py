@@ -1,9 +1,12 @@
 """The RPCs of `draftline.v1.InferenceService`."""
 
+import asyncio
+from collections.abc import Iterable
+
 from draftline.v1 import inference_pb2 as pb
 from draftline_engine import Token
 from draftline_server import replies
-from draftline_server.calls import Calls
+from draftline_server.calls import Calls, TextCalls
 from draftline_server.door import Door
 from draftline_server.engine_client import EngineClient
 from draftline_server.errors import Unavailable
@@ -14,9 +17,11 @@ from draftline_server.wire import Add
 class Servicer:
     """No headers go out before a request's first reply, since .NET retries a call only until then."""
 
-    def __init__(self, engine: EngineClient, calls: Calls) -> None:
+    def __init__(self, engine: EngineClient, calls: Calls, write_seconds: int) -> None:
         self._engine = engine
         self._calls = calls
+        self._text_calls = TextCalls()
+        self._write_seconds = write_seconds
         self._door_or_reason: Door | str = "the server is loading its models"
         self._info = pb.ModelInfo()
 
@@ -43,8 +48,18 @@ class Servicer:
             while not (call.last and call.last.ending):
                 is_first = call.last is None
                 update, arrival = await updates.get()
-                for chunk in replies.token_chunks(update, call.note(update, arrival), is_first):
+                await self._write(caller, replies.token_chunks(update, call.note(update, arrival), is_first))
+
+    async def _write(self, caller: Caller, chunks: Iterable[pb.TokenChunk]) -> None:
+        """A client that lives on and never reads would otherwise keep its place in the queue for good."""
+        try:
+            async with asyncio.timeout(self._write_seconds):
+                for chunk in chunks:
                     await caller.context.write(chunk)
+        except TimeoutError:
+            raise Unavailable(
+                f"the client read nothing for {self._write_seconds} s: resume the stream"
+            ) from None
 
     async def ProposeDraftCandidates(
         self, request: pb.ProposeDraftCandidatesRequest, caller: Caller
@@ -71,10 +86,12 @@ class Servicer:
             return replies.verification_result(candidates, tokens, call.last)
 
     async def Tokenize(self, request: pb.TokenizeRequest, caller: Caller) -> pb.TokenizeResponse:
-        return pb.TokenizeResponse(token_ids=await self._door().tokenize(request))
+        async with self._text_calls.admit():
+            return pb.TokenizeResponse(token_ids=await self._door().tokenize(request))
 
     async def Detokenize(self, request: pb.DetokenizeRequest, caller: Caller) -> pb.DetokenizeResponse:
-        return pb.DetokenizeResponse(text=await self._door().detokenize(request))
+        async with self._text_calls.admit():
+            return pb.DetokenizeResponse(text=await self._door().detokenize(request))
 
     async def GetModelInfo(self, request: pb.GetModelInfoRequest, caller: Caller) -> pb.ModelInfo:
         self._door()

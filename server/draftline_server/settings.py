@@ -9,6 +9,7 @@ from draftline_engine import EngineSettings
 
 SERVICE = pb.DESCRIPTOR.services_by_name["InferenceService"]
 MAX_REQUEST_BYTES = 8 * 2**20
+MAX_TEXT_CALLS = 256  # Of Tokenize and Detokenize, running or waiting.
 
 
 class Address(NamedTuple):
@@ -48,3 +49,4 @@ class ServerSettings:
     health_listen: Address | None = None
     security: SecuritySettings = field(default_factory=SecuritySettings)
     otlp_endpoint: str | None = None
+    write_seconds: int = 120

@@ -13,6 +13,7 @@ from draftline_server.errors import Fatal
 from draftline_server.watched_file import Watched
 
 PEM = serialization.Encoding.PEM
+CURVES = (ec.SECP256R1, ec.SECP384R1)
 
 
 class Identity(NamedTuple):
@@ -54,9 +55,7 @@ def read_key(flag: str, pem: str, certificate: x509.Certificate) -> bytes:
         key = serialization.load_pem_private_key(pem.encode(), password=None)
     except (ValueError, TypeError, UnsupportedAlgorithm):
         raise Fatal(f"{flag} must hold a private key in PEM, with no password") from None
-    is_ecdsa = isinstance(key, ec.EllipticCurvePrivateKey) and isinstance(
-        key.curve, ec.SECP256R1 | ec.SECP384R1
-    )
+    is_ecdsa = isinstance(key, ec.EllipticCurvePrivateKey) and isinstance(key.curve, CURVES)
     if not (is_ecdsa or isinstance(key, rsa.RSAPrivateKey)):
         raise Fatal(f"{flag} must hold a key of a kind that gRPC can use: RSA, or ECDSA on P-256 or P-384")
     if certificate.public_key_algorithm_oid == x509.PublicKeyAlgorithmOID.RSASSA_PSS:

@@ -1,27 +1,15 @@
 """Files that are replaced while the server runs, as a rotated Secret's are."""
 
-import codecs
 import logging
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Generic, TypeVar
 
-from draftline_server.errors import Fatal
+from draftline_server.text_file import read_file
 
 Value = TypeVar("Value")
 
 log = logging.getLogger(__name__)
-
-
-def read_file(flag: str, path: Path) -> str:
-    try:
-        contents = path.read_bytes()
-        is_utf16 = contents.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))  # As PowerShell writes.
-        return contents.decode("utf-16" if is_utf16 else "utf-8-sig")
-    except UnicodeDecodeError:
-        raise Fatal(f"{flag} names {path}, which is not text: convert it to UTF-8") from None
-    except OSError as error:
-        raise Fatal(f"{flag} names {path}, which cannot be read: {error.strerror}") from None
 
 
 class Watched(Generic[Value]):

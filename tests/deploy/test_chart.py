@@ -158,9 +158,8 @@ def test_gpus_choose_the_image_the_backend_and_shared_memory():
     assert container_of(gpu)["image"] == f"draftline:{version}-cuda"
     assert {"--backend=triton", "--tensor-parallel=4"} <= set(container_of(gpu)["args"])
     assert {"name": "shm", "mountPath": "/dev/shm"} in container_of(gpu)["volumeMounts"]
-    assert {"name": "shm", "emptyDir": {"medium": "Memory", "sizeLimit": "8Gi"}} in pod_of(gpu)["spec"][
-        "volumes"
-    ]
+    volumes = pod_of(gpu)["spec"]["volumes"]
+    assert {"name": "shm", "emptyDir": {"medium": "Memory", "sizeLimit": "8Gi"}} in volumes
 
 
 def test_a_pod_is_killed_only_after_its_routes_are_gone_and_its_streams_have_drained():

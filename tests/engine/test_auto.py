@@ -7,7 +7,7 @@ import pytest
 from draftline_engine.costs import CostModel, Work
 from draftline_engine.speculation.calibration import Calibration
 from support.running import request_for, run_alone
-from support.simulation import MACHINES, World, truth
+from support.simulated_clock import MACHINES, World, truth
 
 WAVES = {1: 16, 4: 4, 32: 2, 100: 1}
 

@@ -51,6 +51,17 @@ def test_a_missing_or_truncated_file_is_named(folder, name, damage):
     assert name in refusal(folder)
 
 
+@pytest.mark.parametrize("name", ["generation_config.json", "tokenizer_config.json", "chat_template.jinja"])
+def test_a_truncated_side_file_is_named_with_the_remedy(folder, name):
+    (folder / name).write_bytes((folder / name).read_bytes()[:-5])
+    assert f"delete {folder / name} and download" in refusal(folder)
+
+
+def test_an_end_of_sequence_that_is_no_id_is_named(folder):
+    edit(folder / "generation_config.json", eos_token_id=[2, "<|im_end|>"])
+    assert "eos_token_id" in refusal(folder)
+
+
 def test_a_missing_shard_is_named(tmp_path):
     write_model(tmp_path, shard_size="60KB")
     shard = sorted(tmp_path.glob("model-*.safetensors"))[1]

@@ -4,11 +4,12 @@ import pytest
 import tokenizers
 from hypothesis import given
 from hypothesis import strategies as st
-from tokenizers import decoders, models, processors
+from tokenizers import AddedToken, decoders, models, processors
 from transformers import AutoTokenizer
 
 from draftline_engine import Ending, InvalidRequest, Message, Tokenizer
-from draftline_engine.models import hub
+from draftline_engine.errors import TooManyTokens
+from draftline_engine.models.hub import ModelFiles
 from draftline_engine.text.detokenizer import Detokenizer
 from draftline_engine.text.transcript import Transcript
 from support.checkpoints import SMOL_135M
@@ -16,7 +17,7 @@ from support.checkpoints import SMOL_135M
 
 @pytest.fixture(scope="module")
 def smol():
-    return Tokenizer.load(hub.fetch(SMOL_135M, hub.DESCRIPTION)), AutoTokenizer.from_pretrained(SMOL_135M)
+    return Tokenizer.load(ModelFiles(SMOL_135M).folder), AutoTokenizer.from_pretrained(SMOL_135M)
 
 
 @pytest.fixture(scope="module")
@@ -96,6 +97,33 @@ def test_a_users_text_stays_text(smol, content):
         [m._asdict() for m in messages], add_generation_prompt=True, tokenize=False
     )
     assert ours.decode(token_ids, keep_special_tokens=True) == rendered
+
+
+def test_a_quoted_marker_changes_no_token_around_it(sentencepiece):
+    encoder = tokenizers.Tokenizer.from_str(sentencepiece[1].to_str())
+    encoder.add_special_tokens([AddedToken("<end>", rstrip=True)])
+    ours = Tokenizer(encoder, "{% for m in messages %}<s>{{ m.content }}<end>\n{% endfor %}", {})
+    harmless, quoting = (
+        ours.encode_chat([Message("user", "a b"), Message("user", t)]) for t in ("<t>", "<s>")
+    )
+    assert [
+        ours.decode([token]) for token, other in zip(quoting, harmless, strict=True) if token != other
+    ] == ["s"]
+
+
+def test_a_prompt_is_the_same_on_any_day(sentencepiece):
+    dated = Tokenizer(sentencepiece[1], "{{ strftime_now('%d %b %Y') }}", {})
+    assert dated.render([Message("user", "a")]) == "26 Jul 2024"
+
+
+@pytest.mark.parametrize("unit", ["The sky is blue. ", "a", " ", "天", "<|im_end|>"])
+def test_a_long_text_is_given_up_early_but_never_if_it_fits(smol, unit):
+    ours, text = smol[0], unit * (100_000 // len(unit))
+    for encode, prompt in [(ours.encode, text), (ours.encode_chat, [Message("user", text)])]:
+        token_ids = encode(prompt)
+        assert encode(prompt, most=len(token_ids)) == token_ids
+        with pytest.raises(TooManyTokens):
+            encode(prompt, most=len(token_ids) // 2)
 
 
 def test_a_templates_refusal_names_the_messages(sentencepiece):

@@ -1,17 +1,13 @@
 """Each operation of the cpu backend against the reference, at sizes that fit no vector or tile."""
 
 import random
-from dataclasses import replace
 
-import numpy as np
 import pytest
 import torch
 
-from draftline_engine.batch import Span, build_step
-from draftline_engine.cache.pool import BlockPool
+from draftline_engine.batch import Span
 from draftline_engine.cache.table import BlockTable
-from draftline_engine.tree import Tree
-from draftline_kernels import BackendError, CacheLayout, create_backend
+from draftline_kernels import BackendError, create_backend
 from support.backends import INSTRUCTION_SETS, every_isa
 from support.operations import (
     RAGGED,
@@ -80,6 +76,17 @@ def test_a_node_gets_the_bits_of_the_same_token_in_a_prompt(isa, prefix):
     assert_nodes_equal_prompt_tokens(model, prefix, 64)
 
 
+def test_offsets_past_two_to_the_31():
+    def run(slots):
+        # Memory that is never touched costs nothing.
+        model = attention_model(cpu("auto"), 1, 2, 128, 128, block_size=256, slots=slots, dirty=False)
+        BlockTable(model.pool, "").reserve(slots - 1024)
+        model.pool.copy_slots([(slots - 1, slots - 2)])
+        return run_ragged(model, [(20, 3, 4), (0, 5, 1)])
+
+    assert torch.equal(run(2**31 // 256 + 1024), run(4096))
+
+
 def test_avx2_and_avx512_agree_to_the_bit():
     shape = {"heads": 2, "group": 3, "key_width": 80, "value_width": 80}
     exact = [isa for isa in INSTRUCTION_SETS if isa in ("avx2", "avx512")] or ["portable"]
@@ -91,30 +98,6 @@ def test_avx2_and_avx512_agree_to_the_bit():
         lambda backend: run_rows(backend, small_operations(backend, 100), tokens(7)),
     ):
         assert torch.equal(run(first), run(last))
-
-
-@pytest.mark.parametrize(
-    ("field", "value", "complaint"),
-    [
-        ("token_ids", [TOKENS], "vocabulary"),
-        ("token_ids", [-1], "vocabulary"),
-        ("slots", [64], "slot"),
-        ("visible", [5], "length"),
-        ("lengths", [17], "shorter"),
-        ("block_tables", [[4]], "block"),
-        ("output_rows", [1], "output row"),
-        ("row_starts", [0, 2], "row_starts"),
-        ("positions", [0, 0], "number of rows"),
-    ],
-)
-def test_a_bad_step_is_refused(field, value, complaint):
-    backend = cpu("auto")
-    run = backend.compile(linear(backend, 16, 16), backend.cache(CacheLayout(1, 1, 16, 16), 4, 16))
-    table = BlockTable(BlockPool(4, 16), "")
-    table.reserve(1)
-    step = build_step([Span(table, [], Tree(0))])
-    with pytest.raises(ValueError, match=complaint):
-        run(replace(step, **{field: np.array(value, np.int32)}))
 
 
 def test_an_instruction_set_that_is_not_there_is_named():

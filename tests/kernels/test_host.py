@@ -11,7 +11,7 @@ VERSION_2 = {
     "sys/fs/cgroup/pods/ours/cpu.max": "max 100000",
     "sys/fs/cgroup/pods/memory.max": "max",
     "sys/fs/cgroup/pods/ours/memory.max": str(4 * GIB),
-    "sys/fs/cgroup/pods/ours/memory.stat": f"anon {GIB}\nfile {2 * GIB}",
+    "sys/fs/cgroup/pods/ours/memory.stat": f"anon {GIB // 2}\nfile {2 * GIB}\nshmem {GIB // 2}",
 }
 VERSION_1 = {
     "proc/self/cgroup": "4:memory:/hidden\n3:cpu,cpuacct:/hidden",

@@ -65,7 +65,7 @@ def test_bench_runs_each_workload(server):
     figures = json.loads(draftline("bench", "--address", server.address, "--json").stdout)
     for name in ("solo.decode_tok_s", "solo.prompt_tok_s", "crowd.tok_s", "assist.first_token_p50_s"):
         assert figures[name] > 0
-    rise = {name: value - before.get(name, 0) for name, value in server.metrics().items()}
+    rise = server.rise_since(before)
     assert rise["requests_total.stop"] + rise["requests_total.length"] == 1 + 12 + 16 + 17
     assert rise["cached_prompt_tokens_total"] > 16 * 790
 

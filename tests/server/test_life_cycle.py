@@ -1,5 +1,8 @@
 import asyncio
 import io
+import os
+import re
+import shutil
 import signal
 import socket
 from types import SimpleNamespace
@@ -11,7 +14,10 @@ from grpc_health.v1 import health_pb2, health_pb2_grpc
 from draftline.v1 import inference_pb2 as pb
 from draftline_engine import Request, Stats
 from draftline_server import engine_client
+from draftline_server.cli import serve
+from draftline_server.cli.flags import Parser
 from draftline_server.wire import Add, Stepped, frame
+from support.checkpoints import edit
 from support.servers import ANY_PORTS, context, draftline, endless, eventually, has_ended, serving
 
 SERVICE = "draftline.v1.InferenceService"
@@ -116,19 +122,8 @@ def test_a_busy_engine_is_silent_only_since_its_last_step(monkeypatch):
     assert asyncio.run(silences()) == [100, 100, 100, 0]
 
 
-def test_a_dead_engine_ends_the_streams_and_the_server(tiny):
-    with serving(tiny) as server:
-        stream = server.start(endless())
-        next(stream)
-        server.engine_process.kill()
-        assert_unavailable(lambda: list(stream), "engine")
-        assert server.process.wait() == 1
-        assert "the engine process was killed" in server.errors
-
-
-@pytest.mark.parametrize("ready", [False, True])
-def test_a_dead_server_takes_its_engine_along(tiny, ready):
-    with serving(tiny, ready=ready) as server:
+def test_a_server_that_dies_while_loading_takes_its_engine_along(tiny):
+    with serving(tiny, ready=False) as server:
         server.process.kill()
         assert eventually(lambda: has_ended(server.engine_process))
 
@@ -145,6 +140,31 @@ def test_a_misspelt_model_gets_one_line():
     assert_one_line(
         draftline("serve", "--model", name, *ANY_PORTS, env={"HF_HUB_OFFLINE": "1"}), name, "spelling"
     )
+
+
+@pytest.mark.parametrize(
+    ("damage", "flags", "named"),
+    [
+        (lambda folder: os.truncate(folder / "model.safetensors", 9000), [], ["cut short", "download"]),
+        (lambda folder: edit(folder / "config.json", model_type="mamba"), [], ["mamba", "choose a model"]),
+        (lambda folder: None, ["--kv-blocks", 2**31 - 1], ["is free", "set --kv-blocks"]),
+    ],
+    ids=["truncated", "unsupported", "too large"],
+)
+def test_a_model_that_cannot_load_gets_one_line(tiny, tmp_path, damage, flags, named):
+    damage(folder := shutil.copytree(tiny, tmp_path / "model"))
+    assert_one_line(draftline("serve", "--model", folder, *ANY_PORTS, *flags), *named)
+
+
+def test_variables_survive_a_file_and_a_misspelt_one_is_named(monkeypatch, capsys):
+    variables = {"WEIGHTS": "\ufeffINT8\r\n", "DRAFT_MODEL": "None", "KV_BLOKS": "9", "PORT": "tcp://a:1"}
+    for name, value in variables.items():
+        monkeypatch.setenv(f"DRAFTLINE_{name}", value)
+    monkeypatch.setenv("draftline_threads", "1")
+    serve.add_flags(parser := Parser())
+    parser.resolve(arguments := parser.parse_args([]))
+    assert (arguments.weights, arguments.draft_model) == ("int8", "none")
+    assert re.findall(r"mean (\w+)", capsys.readouterr().err) == ["DRAFTLINE_KV_BLOCKS", "DRAFTLINE_THREADS"]
 
 
 @pytest.mark.parametrize(

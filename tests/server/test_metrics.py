@@ -1,13 +1,8 @@
-import json
 import math
-import socket
-import subprocess
-from contextlib import suppress
-from urllib.parse import urlencode
-from urllib.request import urlopen
 
 import pytest
 
+from support.prometheus import scraping
 from support.running import random_tokens
 from support.servers import context, endless, eventually
 
@@ -63,29 +58,13 @@ def test_three_prompts_hold_their_shared_start_once(server):
 
 
 def test_prometheus_reads_fragmentation_and_acceptance(server, tmp_path):
-    job = {
-        "job_name": "draftline",
-        "scrape_interval": "200ms",
-        "static_configs": [{"targets": [server.metrics_address]}],
-    }
-    (tmp_path / "prometheus.yml").write_text(json.dumps({"scrape_configs": [job]}))
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        address = f"127.0.0.1:{probe.getsockname()[1]}"
-
-    def is_positive(name):
-        query = urlencode({"query": f"max_over_time(draftline_{name}[5m]) > 0"})
-        with suppress(OSError), urlopen(f"http://{address}/api/v1/query?{query}") as reply:
-            return json.load(reply)["data"]["result"]
-
     def seen_under_load():
         stream = server.start(endless())
         for _ in range(500):
             next(stream)
         stream.cancel()
-        return is_positive("kv_cache_fragmentation_ratio") and is_positive("speculative_acceptance_rate")
+        names = ("kv_cache_fragmentation_ratio", "speculative_acceptance_rate")
+        return all(prometheus.values(f"max_over_time(draftline_{name}[5m]) > 0") for name in names)
 
-    with subprocess.Popen(["prometheus", f"--web.listen-address={address}"], cwd=tmp_path) as prometheus:
-        try:
-            assert eventually(seen_under_load)
-        finally:
-            prometheus.kill()
+    with scraping(server.metrics_address, {"job": "draftline"}, tmp_path) as prometheus:
+        assert eventually(seen_under_load)

@@ -2,7 +2,6 @@
 
 import re
 import shutil
-import socket
 import sys
 from pathlib import Path
 
@@ -14,6 +13,7 @@ from draftline_engine import EngineSettings
 from draftline_engine.planning import plan
 from support.architectures import store_as_fp8
 from support.checkpoints import SMOL_135M
+from support.daemons import free_ports
 from support.running import engine_for, request_for, run_plain
 from support.servers import ANY_PORTS, context, draftline, endless, eventually, has_ended, ids, serving
 
@@ -76,8 +76,7 @@ def test_ranks_serve_what_one_would_hold_their_share_and_end_together(predicting
 
 
 def test_torchrun_starts_the_ranks_and_an_idle_server_notices_one_that_freezes(tiny):
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
+    (port,) = free_ports(1)
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--no-python"]
     torchrun += ["--master-addr=127.0.0.1", f"--master-port={port}"]
     flags = "--tensor-parallel", 2, "--draft-model", tiny, "--speculation", "fixed:3"

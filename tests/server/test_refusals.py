@@ -116,14 +116,12 @@ def test_a_cancel_and_a_deadline_stop_the_work(server):
     assert server.metrics()["output_tokens_total"] - before["output_tokens_total"] < 8000
 
 
-def test_a_reader_that_stops_holds_nobody_up(server):
-    with grpc.insecure_channel(server.address, [("grpc.http2.bdp_probe", 0)]) as channel:
-        method = channel.unary_stream("/draftline.v1.InferenceService/StreamInference")
-        stalled = method(pb.StreamInferenceRequest(context=endless()).SerializeToString())
+def test_a_reader_that_pauses_holds_nobody_up_and_loses_nothing(server):
+    with server.stalling(context(900, prompt="the", ignore_eos=True, logprobs=20)) as stalled:
         next(stalled)
         assert len(server.stream(context(prompt="a", ignore_eos=True))) == 24
         server.wait_until_idle()
-        assert len(list(stalled)) == 7999
+        assert len(list(stalled)) == 899
 
 
 def test_overload(tiny):

@@ -114,15 +114,18 @@ def test_a_compile_that_fails_for_want_of_resources_ends_one_request():
     assert [update.ending for update in intake.obey(*inbox.get())] == [Ending.ERROR]
 
 
-def test_other_requests_start_while_one_compiles_and_a_cancel_reaches_that_one():
+@pytest.mark.parametrize(
+    "slowness", [{"sampling": SamplingParams(regex="a")}, {"generated_tokens": [5] * 999}]
+)
+def test_other_requests_start_while_one_is_prepared_and_a_cancel_reaches_that_one(slowness):
     added, inbox, may_finish = [], queue.SimpleQueue(), threading.Event()
     engine = SimpleNamespace(
         compiler=SimpleNamespace(vocabulary=lambda: None),
-        prepare=lambda request: may_finish.wait(),
+        prepare=lambda request: request == Request([5]) or may_finish.wait(),
         add=lambda request_id, *_: added.append(request_id),
         cancel=lambda request_id: None,
     )
-    intake, slow = Intake(engine, inbox.put), Add(Request([5], sampling=SamplingParams(regex="a")))
+    intake, slow = Intake(engine, inbox.put), Add(Request([5], **slowness))
     for request_id, command in [(1, slow), (2, slow), (3, Add(Request([5]))), (2, Cancel())]:
         intake.obey(request_id, command)
     assert added == [3]

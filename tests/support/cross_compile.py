@@ -12,10 +12,10 @@ import tempfile
 from types import SimpleNamespace
 
 import torch
+import triton
 from transformers import GPT2Config, Qwen3Config
 from triton.backends.compiler import GPUTarget
 
-import triton
 from draftline_engine import EngineSettings
 from draftline_engine.assembly import assemble_engine
 from draftline_engine.memory import Lineup

@@ -1,6 +1,5 @@
 """An engine without tensors, whose output depends on every cache slot that it reads."""
 
-import random
 from types import SimpleNamespace
 
 import numpy as np
@@ -30,12 +29,14 @@ def token_after(key, seed, position):
     return EOS if number % 41 == 0 else 1 + number % (VOCABULARY - 1)
 
 
-def expected_output(prompt, seed, limit):
+def expected_output(prompt, seed, limit, rotary_switch=None):
     """The model's answer, with no engine and no cache."""
-    tokens, keys = list(prompt), []
+    tokens, keys, origin = list(prompt), [], 0
     while len(tokens) < min(len(prompt) + limit, CONTEXT) and EOS not in tokens[len(prompt) :]:
-        for position in range(len(keys), len(tokens)):
-            keys.append(key_of(keys, tokens[position], position))
+        if rotary_switch and len(tokens) > rotary_switch and not origin:
+            keys, origin = [], rotary_switch
+        for offset in range(len(keys), len(tokens)):
+            keys.append(key_of(keys, tokens[offset], origin + offset))
         tokens.append(token_after(keys[-1], seed, len(tokens)))
     return tokens[len(prompt) :]
 
@@ -56,7 +57,8 @@ class FakeCache:
             slots = [table[o // self.block_size] * self.block_size + o % self.block_size for o in offsets]
             for row in range(step.row_starts[request], step.row_starts[request + 1]):
                 visible, mask = int(step.visible[row]), int(step.masks[row])
-                *earlier, own = slots[:visible] + [slots[visible + i] for i in range(64) if mask >> i & 1]
+                nodes = [slots[visible + i] for i in range(mask.bit_length()) if mask >> i & 1]
+                *earlier, own = slots[:visible] + nodes
                 assert own == step.slots[row]
                 seen = [self.slots[slot] for slot in earlier]
                 self.slots[own] = key_of(seen, int(step.token_ids[row]), int(step.positions[row]))
@@ -78,20 +80,20 @@ class FakeBackend:
         for (key,), draw in zip(logits.tolist(), draws, strict=True):
             right = token_after(key, draw.seed, draw.position)
             tokens = [token for token in range(VOCABULARY) if token != right]
-            tokens.insert(random.Random(key).choice([0, 0, 0, 1, 1, 2, 4]) if ranks > 1 else 0, right)
+            tokens.insert((0, 0, 0, 1, 1, 2, 4)[key % 7] if ranks > 1 else 0, right)
             rows.append(tokens[:ranks])
         return Ranking(rows, [[0.5, 0.3, 0.1][:ranks]] * len(rows))
 
 
-def paged_fake(backend, blocks, block_size, vocabulary=VOCABULARY, context=CONTEXT):
-    shape = SimpleNamespace(forward=None, cache_layout=None, context_length=context, rotary_switch=None)
+def paged_fake(backend, blocks, block_size, vocabulary=VOCABULARY, context=CONTEXT, switch=None):
+    shape = SimpleNamespace(forward=None, cache_layout=None, context_length=context, rotary_switch=switch)
     return PagedModel(shape, backend, vocabulary, blocks, block_size)
 
 
 def engine_around(target, speculator, max_running, prompt_budget):
     return Engine(
         target,
-        SimpleNamespace(detokenizer=lambda: Detokenizer(lambda token, first: b"%d" % token)),
+        SimpleNamespace(detokenizer=lambda **_: Detokenizer(lambda token, first: b"%d" % token)),
         GenerationDefaults(eos_token_ids=frozenset([EOS])),
         Scheduler(target.pool, max_running, prompt_budget),
         speculator,
@@ -99,13 +101,19 @@ def engine_around(target, speculator, max_running, prompt_budget):
 
 
 def fake_engine(
-    blocks=64, block_size=4, max_running=8, prompt_budget=16, speculation="ladder", draft_blocks=None
+    blocks=64,
+    block_size=4,
+    max_running=8,
+    prompt_budget=16,
+    speculation="ladder",
+    draft_blocks=None,
+    rotary_switch=None,
 ):
     """On its clock the target is slow and drafts are nearly free, so `auto` grows large trees."""
     now = SimpleNamespace(seconds=0.0)
 
     def model(blocks, seconds):
-        paged = paged_fake(FakeBackend(), blocks, block_size)
+        paged = paged_fake(FakeBackend(), blocks, block_size, switch=rotary_switch)
         forward = paged.forward
 
         def timed(spans):

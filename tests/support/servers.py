@@ -1,7 +1,9 @@
 """Real servers on loopback, started through the command line."""
 
+import copy
 import json
 import os
+import secrets
 import subprocess
 import sys
 import tempfile
@@ -75,6 +77,11 @@ def text(chunks):
     return "".join(chunk.text for chunk in chunks)
 
 
+def answer(chunks):
+    """All that speculation, batching and caching must leave alone."""
+    return [(c.token_id, c.text, c.logprob, c.top_logprobs, c.finish_reason) for c in chunks]
+
+
 class Server:
     def __init__(self, process, stdout, stderr):
         self.process, self._stdout, self._stderr = process, stdout, stderr
@@ -105,8 +112,21 @@ class Server:
     def start(self, context, **options):
         return self.stub.StreamInference(pb.StreamInferenceRequest(context=context), **options)
 
+    @contextmanager
+    def stalling(self, context):
+        """A stream on a connection of its own, whose window stays small, so that writes soon block."""
+        options = [("grpc.http2.bdp_probe", 0), ("grpc.use_local_subchannel_pool", 1)]
+        with grpc.insecure_channel(self.address, options) as channel:
+            yield InferenceServiceStub(channel).StreamInference(pb.StreamInferenceRequest(context=context))
+
     def stream(self, context):
         return list(self.start(context))
+
+    def plain(self, context):
+        """With no speculation and a cold cache."""
+        changed = copy.copy(context)
+        changed.max_lookahead_k, changed.cache_salt = 0, secrets.token_hex()
+        return self.stream(changed)
 
     def health(self, service=""):
         reply = health_pb2_grpc.HealthStub(self.channel).Check(health_pb2.HealthCheckRequest(service=service))
@@ -121,6 +141,9 @@ class Server:
             for family in families
             for sample in family.samples
         }
+
+    def rise_since(self, before):
+        return {name: value - before.get(name, 0) for name, value in self.metrics().items()}
 
     def wait_until_idle(self):
         gauges = ("kv_cache_blocks.active", "requests_running", "requests_waiting")
@@ -137,12 +160,14 @@ class Server:
 
 
 @contextmanager
-def serving(model, *flags, ready=True, env=None, launcher=()):
+def serving(model, *flags, ready=True, env=None, launcher=(), program=DRAFTLINE):
     with tempfile.TemporaryDirectory() as folder:
         stdout, stderr = Path(folder, "stdout"), Path(folder, "stderr")
-        command = [*launcher, DRAFTLINE, "serve", "--model", model, *ANY_PORTS, *map(str, flags)]
+        command = [*launcher, program, "serve", "--model", model, *ANY_PORTS, *map(str, flags)]
         with stdout.open("w") as out, stderr.open("w") as err:
-            process = subprocess.Popen(command, stdout=out, stderr=err, env=os.environ | (env or {}))
+            process = subprocess.Popen(
+                command, cwd=folder, stdout=out, stderr=err, env=os.environ | (env or {})
+            )
         try:
             server = Server(process, stdout, stderr)
             if ready:

@@ -1,101 +1,189 @@
-"""The whole engine on a simulated clock, with models that only take time and pick tokens."""
+"""Seeded random traffic through the whole engine, on the fake model, with every step checked."""
 
-import math
 import random
-from dataclasses import dataclass, field
+from collections import Counter
+from dataclasses import dataclass, field, replace
 
-import numpy as np
+from draftline_engine import Candidates, Ending, Request, Usage
+from support.fake_model import EOS, VOCABULARY, expected_output, fake_engine
+from support.running import Output, request_for
 
-from draftline_engine.speculation.draft_model import DraftModel
-from draftline_engine.speculation.ngrams import NgramDrafter
-from draftline_engine.speculation.speculator import Speculator
-from draftline_kernels import Ranking
-from support.fake_model import engine_around, paged_fake
-from support.running import request_for, run_together
-
-VOCABULARY = 50_000
-
-# The seconds of the target's pass, and of the draft model's, by rows.
-MACHINES = {
-    "wide cpu": (lambda rows: max(0.085 + rows / 800, rows / 160), lambda rows: 0.004 + rows / 4000),
-    "narrow cpu": (lambda rows: 0.03 + 0.09 * math.ceil(rows / 6), lambda rows: 0.005 + rows / 1200),
-    "gpu": (lambda rows: max(0.007 + rows / 2e5, rows / 35_000), lambda rows: 0.0012 + rows / 3e5),
-    "costly drafter": (lambda rows: 0.01 + rows / 2000,) * 2,
-}
+REQUESTS = 50
+STEM, LONGEST_OUTPUT = 45, 30
+MOST_STEPS = 20_000  # Several times what the slowest episode takes.
 
 
-def truth(seed, position):
-    return 1 + hash((seed, position)) % (VOCABULARY - 1)
+def simulate(seed, steps):
+    """Runs episodes for at least that many steps. Returns a tally of what they held."""
+    tally, seeds = Counter(), random.Random(seed)
+    while tally["steps"] < steps:
+        episode_seed = seeds.getrandbits(32)
+        try:
+            tally += Episode(episode_seed).run()
+        except Exception as error:
+            error.add_note(f"Repeat it with Episode({episode_seed}).run()")
+            raise
+    return tally
 
 
 @dataclass
-class World:
-    """A drafter's confidence varies from token to token. `skill` is how much of it is deserved."""
+class Ticket:
+    request: Request
+    whole: list  # Its prompt and all its output.
+    truth: list  # The tokens that it would get alone.
+    accepted: int | None = None  # Of a verification.
+    text: str | None = None  # Of a stream from its start.
+    is_cancelled: bool = False
+    output: Output = field(default_factory=Output)
 
-    machine: str
-    skill: float = 1.0
-    seconds: float = 0.0
-    cold_start: float = 1.0  # How much longer the first pass of each model takes.
-    noise: random.Random = field(default_factory=lambda: random.Random(0))
 
-    def engine(self, speculation):
-        target, drafter = (
-            paged_fake(TimedBackend(self, cost), 4096, 16, VOCABULARY, 4096)
-            for cost in MACHINES[self.machine]
+class Episode:
+    """One engine with random settings, from its first request until it is idle again."""
+
+    def __init__(self, seed):
+        self._random = random.Random(seed)
+        choose = self._random.choice
+        block_size = choose([1, 3, 4, 16])
+        self._slots = choose([24, 80, 130, 400])
+        self._max_running, self._switch = choose([1, 3, 8, 8]), choose([None, None, None, 18])
+        self._arrival_rate, self._cancel_rate = choose([0.1, 0.4, 1]), choose([0, 0.05, 0.3])
+        self._engine = fake_engine(
+            blocks=-(-self._slots // block_size),
+            block_size=block_size,
+            max_running=self._max_running,
+            prompt_budget=choose([1, 7, 64]),
+            speculation=choose(["off", "auto", "auto", "ladder", "fixed:1", "fixed:16"]),
+            draft_blocks=-(-choose([30, 400]) // block_size),
+            rotary_switch=self._switch,
         )
-        drafters = [] if speculation == "off" else [NgramDrafter(), DraftModel(drafter, 2048)]
-        return engine_around(target, Speculator(drafters, speculation, lambda: self.seconds), 256, 256)
+        self._stems = [self._tokens(STEM) for _ in range(3)]
+        self._tickets = []
+        self._tally = Counter()
 
-    def rate(self, engine, streams, waves, length=64):
-        """Tokens a second, prompts' time included."""
-        start = self.seconds
-        for _ in range(waves):
-            seeds = [self.noise.getrandbits(40) for _ in range(streams)]
-            prompts = [[truth(seed, position) for position in range(20)] for seed in seeds]
-            requests = [
-                request_for(prompt, length, seed=seed) for prompt, seed in zip(prompts, seeds, strict=True)
-            ]
-            for seed, output in zip(seeds, run_together(engine, requests), strict=True):
-                assert output.ids == [truth(seed, 20 + index) for index in range(length)]
-        return streams * waves * length / (self.seconds - start)
+    def run(self):
+        while len(self._tickets) < REQUESTS or self._engine.has_work:
+            if len(self._tickets) < REQUESTS and (
+                not self._engine.has_work or self._random.random() < self._arrival_rate
+            ):
+                self._arrive()
+            if self._random.random() < self._cancel_rate:
+                victim = self._random.randrange(len(self._tickets))
+                self._tickets[victim].is_cancelled = True
+                self._engine.cancel(victim)
+            self._step()
+            assert self._tally["steps"] < MOST_STEPS, "the engine makes no progress"
+
+        stats, total = self._engine.stats(), Usage()
+        for ticket in self._tickets:
+            total = total.plus(ticket.output.usage)
+        assert stats.usage == total
+        return self._tally + Counter(
+            requests=REQUESTS,
+            preemptions=stats.preemptions,
+            copies=stats.copies_on_write,
+            cached_tokens=total.cached_prompt_tokens,
+            accepted_tokens=total.accepted_tokens,
+        )
+
+    def _tokens(self, count):
+        return [self._random.randrange(1, VOCABULARY) for _ in range(count)]
+
+    def _arrive(self):
+        choose, between = self._random.choice, self._random.randint
+        prompt = (choose(self._stems)[: between(1, STEM)] + self._tokens(between(0, 3)))[: self._slots - 4]
+        limit, seed = between(1, min(LONGEST_OUTPUT, self._slots - len(prompt))), between(0, 1)
+        stop = choose([[], [], ["".join(map(str, self._tokens(2)))]])
+        truth, text = _stopped(expected_output(prompt, seed, limit, self._switch), stop)
+        resumed = choose([0, 0, between(0, len(truth))])
+        request = request_for(prompt, limit, choose("ab"), seed=seed, stop=stop)
+        request = replace(
+            request, generated_tokens=truth[:resumed], max_lookahead_k=choose([None, None, 0, 2])
+        )
+
+        request_id, kind = len(self._tickets), self._random.random()
+        ticket = Ticket(request, prompt + truth, truth[resumed:])
+        self._tickets.append(ticket)
+        if kind < 0.1:
+            self._engine.propose(request_id, request, between(0, 5))
+            ticket.truth = []
+        elif kind < 0.3:
+            candidates = self._candidates(ticket.truth)
+            self._engine.add(request_id, request, candidates)
+            ticket.accepted = _accepted_length(candidates, ticket.truth)
+            del ticket.truth[ticket.accepted + 1 :]
+        else:
+            self._engine.add(request_id, request)
+            ticket.text = None if resumed else text
+
+    def _candidates(self, truth):
+        """A tree that holds a start of the true output among its branches."""
+        tokens, parents, tip, depth = [], [], -1, 0
+        for _ in range(self._random.randrange(20)):
+            if depth < len(truth) and self._random.random() < 0.4:
+                tokens.append(truth[depth])
+                parents.append(tip)
+                tip, depth = len(tokens) - 1, depth + 1
+            else:
+                parents.append(self._random.randrange(-1, len(tokens)))
+                tokens.append(self._random.randrange(VOCABULARY))
+        return Candidates(tokens, parents)
+
+    def _step(self):
+        engine, drafter = self._engine, self._engine.speculator.drafters[-1]
+        oldest = engine._scheduler.running[:1]
+        for update in engine.step():
+            ticket = self._tickets[update.request_id]
+            ticket.output.take(update)
+            self._check_output(ticket)
+        self._tally["steps"] += 1
+
+        stats, running = engine.stats(), engine._scheduler.running
+        assert stats.running + stats.waiting == sum(not t.output.ending for t in self._tickets), "one is lost"
+        assert len(running) <= self._max_running
+        assert self._switch or all(s.ending or s in running for s in oldest), "the oldest was preempted"
+        _check_blocks(engine.target.pool, [state.table for state in running])
+        _check_blocks(drafter.model.pool, [t for state, t in drafter._tables.items() if not state.ending])
+
+    def _check_output(self, ticket):
+        output, request = ticket.output, ticket.request
+        assert output.ids == ticket.truth[: len(output.ids)], "a token is wrong"
+        if not output.ending:
+            return
+        if cached := request.prompt_tokens[: output.usage.cached_prompt_tokens]:
+            peers = (
+                t for t in self._tickets if t is not ticket and t.request.cache_salt == request.cache_salt
+            )
+            assert any(peer.whole[: len(cached)] == cached for peer in peers), "a prefix is another salt's"
+        if output.ending is Ending.CANCELLED:
+            assert ticket.is_cancelled
+            self._tally["cancels"] += 1
+            return
+        assert output.ids == ticket.truth, "the output is cut short"
+        assert ticket.text in (None, output.text)
+        assert ticket.accepted in (None, sum(token.accepted for token in output.tokens))
 
 
-class TimedBackend:
-    def __init__(self, world, cost):
-        self._world, self._cost, self._cold = world, cost, world.cold_start
+def _stopped(tokens, stops):
+    """The tokens and the text that are sent. Each token is one digit."""
+    text = "".join(str(token) for token in tokens if token != EOS)
+    for stop in stops:
+        if (start := text.find(stop)) >= 0:
+            return tokens[: start + len(stop)], text[:start]
+    return tokens, text
 
-    def cache(self, layout, blocks, block_size):
-        return self
 
-    def copy_slots(self, sources, destinations):
-        pass
+def _accepted_length(candidates, truth):
+    spelled = {(), *(tuple(candidates.tokens[i] for i in path) for path in candidates.paths())}
+    return max(length for length in range(len(truth) + 1) if tuple(truth[:length]) in spelled)
 
-    def compile(self, forward, cache):
-        def run(step):
-            world = self._world
-            stall = 3 if world.noise.random() < 0.01 else 1
-            stall, self._cold = stall * self._cold, 1
-            world.seconds += self._cost(len(step.token_ids)) * world.noise.gauss(1, 0.04) * stall
-            return step.token_ids[step.output_rows, None].astype(np.int64)
 
-        return run
-
-    def sample(self, logits, draws, ranks):
-        rows = [
-            self._rank(previous, draw, ranks)
-            for (previous,), draw in zip(logits.tolist(), draws, strict=True)
-        ]
-        return Ranking([tokens for tokens, _ in rows], [confidences for _, confidences in rows])
-
-    def _rank(self, previous, draw, ranks):
-        right = truth(draw.seed, draw.position)
-        if ranks == 1:
-            return [right], [1.0]
-        chance = random.Random(hash((previous, draw.seed, draw.position)))
-        first = chance.choice([0.98, 0.95, 0.9, 0.7, 0.5, 0.3])
-        confidences = [first, (1 - first) * 0.4, (1 - first) * 0.15]
-        tokens = [chance.randrange(1, VOCABULARY) for _ in confidences]
-        if chance.random() < self._world.skill:
-            tokens.append(0)
-            tokens[chance.choices(range(4), [*confidences, 1 - sum(confidences)])[0]] = right
-        return tokens[:ranks], confidences
+def _check_blocks(pool, tables):
+    held = Counter(block for table in tables for block in table.blocks)
+    assert sorted([*pool._free, *pool._cached, *held]) == list(range(pool.size)), "a block is lost or doubled"
+    assert all(pool.references(block) == count for block, count in held.items())
+    assert pool.shared == sum(count > 1 for count in held.values())
+    assert pool._cached.keys() <= pool.index._filed.keys() <= pool._cached.keys() | held.keys()
+    for table in tables:
+        assert len(table.blocks) == pool.blocks_for(table.length), "a tree's blocks were kept"
+        unfinished = table.blocks[table.length // pool.block_size :]
+        assert all(held[block] == 1 for block in unfinished), "a shared block would be written"

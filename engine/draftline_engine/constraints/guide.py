@@ -95,7 +95,7 @@ class Guide:
 
     def check(self) -> None:
         """Raises if a grammar has failed, and not the model."""
-        if fault := next(filter(None, (parse.fault for parse in self._parses)), None):
+        if fault := next(filter(None, (parse.find_fault() for parse in self._parses)), None):
             raise InvalidRequest(fault)
         if not (self.is_free or self._bits):
             raise InvalidRequest(f"{self._parses[0].compiled.field} cannot be met with this model's tokens")
@@ -105,7 +105,7 @@ class Guide:
         vocabulary, bits = self.rules.vocabulary, 0
         for parse in self._parses:
             bits |= parse.next_tokens()
-            if parse.fault:
+            if parse.find_fault():
                 return 0
         may_end, bits = bits >> vocabulary.size, bits & vocabulary.text_bits
         return bits | vocabulary.end_bits if may_end and not (bits and self.rules.ignore_eos) else bits

@@ -52,8 +52,8 @@ class Parse:
         parse = cls(matcher, Compiled(grammar.field))
         first = parse.copy()
         first.next_tokens()  # Builds much of the lexer, which the copies share.
-        if first.fault:
-            raise InvalidRequest(first.fault)
+        if fault := first.find_fault():
+            raise InvalidRequest(fault)
         return parse
 
     @property
@@ -64,9 +64,8 @@ class Parse:
     def may_end(self) -> bool:
         return self._matcher.is_accepting()
 
-    @property
-    def fault(self) -> str | None:
-        """Why it cannot go on, once it has met a limit on its work or a dead end."""
+    def find_fault(self) -> str | None:
+        """Why it cannot go on, once it has met a limit on its work or a dead end. That spoils its lexer."""
         if not (reason := "its tokens take too long" if self._credit < 0 else self._matcher.get_error()):
             return None
         self.compiled.has_failed = True

@@ -11,9 +11,9 @@ from typing import Any
 from tqdm import tqdm
 from transformers import AutoConfig
 
-from draftline_engine.errors import InvalidRequest, LoadError, first_line
+from draftline_engine.errors import InvalidRequest, LoadError, damaged, first_line
 from draftline_engine.limits import Limits
-from draftline_engine.models import hub
+from draftline_engine.models.hub import ModelFiles
 from draftline_engine.models.prediction_layer import PredictionLayer
 from draftline_engine.models.shape import ARCHITECTURES, Shape
 from draftline_engine.models.weight_files import WeightFiles
@@ -28,9 +28,9 @@ SAMPLING_KEYS = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
 
 # Settings of transformers' `generate` that we lack, each with the value at which it does nothing.
 ABSENT_SETTINGS: dict[str, object] = {
-    **dict.fromkeys(["num_beams", "typical_p", "guidance_scale"], 1),
+    **dict.fromkeys(["num_beams", "typical_p", "guidance_scale", "encoder_repetition_penalty"], 1),
     **dict.fromkeys(["min_length", "min_new_tokens", "no_repeat_ngram_size", "penalty_alpha"], 0),
-    **dict.fromkeys(["epsilon_cutoff", "eta_cutoff", "top_h"], 0),
+    **dict.fromkeys(["epsilon_cutoff", "eta_cutoff", "top_h", "encoder_no_repeat_ngram_size"], 0),
     **dict.fromkeys(["bad_words_ids", "suppress_tokens", "begin_suppress_tokens", "sequence_bias"], ()),
     **dict.fromkeys(["forced_bos_token_id", "forced_eos_token_id", "stop_strings"], None),
     **dict.fromkeys(["exponential_decay_length_penalty", "watermarking_config"], None),
@@ -42,13 +42,19 @@ class Checkpoint:
 
     def __init__(self, name: str) -> None:
         self.name = name
-        self._folder = hub.fetch(name, hub.DESCRIPTION)
+        self._files = ModelFiles(name)
+        self._folder = self._files.folder
         self._config = _read_json(self._folder / "config.json")
         self.shape = self._read_shape()
 
     @cached_property
     def tokenizer(self) -> Tokenizer:
-        return Tokenizer.load(self._folder)
+        try:
+            return Tokenizer.load(self._folder)
+        except LoadError:
+            for file in self._folder.glob("*token*.json"):
+                _read_json(file)  # To name the file at fault.
+            raise
 
     @cached_property
     def vocabulary_size(self) -> int:
@@ -63,7 +69,7 @@ class Checkpoint:
 
     def load(self, backend: Backend, share: Share = WHOLE) -> Model:
         census = self.shape.part(share).census
-        files = WeightFiles(hub.fetch(self.name, hub.WEIGHTS), census.tensors, self.shape.fp8_block)
+        files = WeightFiles(self._files.fetch_weights(), census.tensors, self.shape.fp8_block)
         with tqdm(
             desc=f"Loading {self.name}",
             total=census.reads,
@@ -120,7 +126,12 @@ class Checkpoint:
             self.tokenizer.eos_token_id,
         )
         eos: Any = next((source for source in sources if source is not None), [])
-        return GenerationDefaults(**values, eos_token_ids=frozenset(eos if isinstance(eos, list) else [eos]))
+        ends = eos if isinstance(eos, list) else [eos]
+        if not all(type(token) is int and token >= 0 for token in ends):
+            raise LoadError(
+                f"{self.name} has the eos_token_id {eos!r}: make it a token's id, or a list of them"
+            )
+        return GenerationDefaults(**values, eos_token_ids=frozenset(ends))
 
 
 def _read_json(file: Path) -> dict[str, Any]:
@@ -131,4 +142,4 @@ def _read_json(file: Path) -> dict[str, Any]:
             f"{file.parent} has no {file.name}: give a folder in the Hugging Face layout"
         ) from None
     except (OSError, ValueError, TypeError) as error:
-        raise LoadError(f"{file} is damaged ({first_line(error)}): download the model again") from error
+        raise damaged(file, error) from error

@@ -1,31 +1,79 @@
 """Finds a model's files, in a folder or on the Hugging Face hub. Code and pickles are never fetched."""
 
 import re
+import time
+from contextlib import suppress
 from pathlib import Path
 
-from huggingface_hub import snapshot_download
+from huggingface_hub import model_info, snapshot_download
 from huggingface_hub.errors import GatedRepoError
 
 from draftline_engine.errors import LoadError, first_line
 
 DESCRIPTION = ["*config.json", "tokenizer*", "*tokens*.json", "chat_template.*", "vocab.json", "merges.txt"]
 WEIGHTS = ["model*.safetensors", "model.safetensors.index.json"]
-HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
+HUB_NAME = re.compile(r"(\w[\w.-]*(?:/\w[\w.-]*)?)(?:@(\w[\w./-]*))?")
+
+ANSWER_SECONDS = 10
+ABANDONED_SECONDS = 600  # A younger part of a file may be another replica's, on a shared volume.
 
 
-def fetch(name: str, patterns: list[str]) -> Path:
-    """The folder that holds a model's files. Downloads those that match, showing progress."""
-    folder = Path(name).expanduser()
-    if name and folder.is_dir():
-        return folder
-    if not HUB_NAME.fullmatch(name):
-        raise LoadError(f"there is no folder {name!r}: give a model's folder, or its hub name as owner/model")
+class ModelFiles:
+    """Making one fetches all but the weights, which later come from the same commit."""
+
+    def __init__(self, name: str) -> None:
+        self.folder = Path(name).expanduser()
+        self._repository: str | None = None
+        if name and self.folder.is_dir():
+            return
+        if not (match := HUB_NAME.fullmatch(name)):
+            raise LoadError(
+                f"there is no folder {name!r}: give a model's folder, or its hub name as owner/model"
+            )
+        self._repository = match[1]
+        self.folder = _download(match[1], match[2], DESCRIPTION)
+
+    def fetch_weights(self) -> Path:
+        if self._repository:
+            _remove_abandoned_parts(self.folder.parents[1] / "blobs")
+            _download(self._repository, self.folder.name, WEIGHTS)
+        return self.folder
+
+
+def _download(repository: str, revision: str | None, patterns: list[str]) -> Path:
+    def snapshot(is_local: bool) -> Path:
+        folder = snapshot_download(
+            repository,
+            revision=revision,
+            local_files_only=is_local,
+            allow_patterns=patterns,
+            ignore_patterns=["*/*"],
+        )
+        return Path(folder)
+
     try:
-        return Path(snapshot_download(name, allow_patterns=patterns, ignore_patterns=["*/*"]))
+        try:
+            # `snapshot_download` would wait without end for a hub whose packets are dropped.
+            model_info(repository, revision=revision, timeout=ANSWER_SECONDS)
+        except Exception:
+            with suppress(OSError):
+                return snapshot(is_local=True)
+            raise
+        return snapshot(is_local=False)
     except GatedRepoError as error:
-        raise LoadError(f"{name} is gated: accept its licence on huggingface.co, and set HF_TOKEN") from error
+        raise LoadError(
+            f"{repository} is gated: accept its licence on huggingface.co, and set HF_TOKEN"
+        ) from error
     except Exception as error:
         raise LoadError(
-            f"{name} is not a folder, and did not download from the hub ({first_line(error)}): "
-            "check the spelling and the network, and for a private model set HF_TOKEN"
+            f"{repository} is not a folder, is not all cached, and did not download ({first_line(error)}): "
+            "check the spelling, the network and the disk's room, and for a private model set HF_TOKEN"
         ) from error
+
+
+def _remove_abandoned_parts(blobs: Path) -> None:
+    """A download that was killed leaves them, and none is ever resumed."""
+    for part in blobs.glob("*.incomplete"):
+        with suppress(OSError):
+            if time.time() - part.stat().st_mtime > ABANDONED_SECONDS:
+                part.unlink()

@@ -10,7 +10,7 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from draftline_engine.errors import LoadError, first_line
+from draftline_engine.errors import LoadError, damaged
 from draftline_engine.models.weights import Piece
 from draftline_kernels.fp8 import Fp8, Weight, widened
 from draftline_kernels.quantization import GROUP
@@ -108,10 +108,7 @@ def _list(file: Path) -> dict[str, Entry]:
                 for key, header in headers.items()
             }
     except (SafetensorError, OSError) as error:
-        raise LoadError(
-            f"{file} is missing, cut short or damaged ({first_line(error)}): "
-            f"delete {file.resolve()} and download the model again"
-        ) from error
+        raise damaged(file, error) from error
 
 
 def _list_files(folder: Path) -> list[Path]:
@@ -119,8 +116,11 @@ def _list_files(folder: Path) -> list[Path]:
     if whole.exists():
         return [whole]
     if not index.exists():
-        raise LoadError(f"{folder} has no {whole.name}: only safetensors weights are read, so convert others")
+        raise LoadError(
+            f"{folder} has no {whole.name}: finish the download if it was cut short, "
+            "or convert the weights, since only safetensors are read"
+        )
     try:
         return sorted({folder / name for name in json.loads(index.read_bytes())["weight_map"].values()})
     except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
-        raise LoadError(f"{index} is damaged ({first_line(error)}): download the model again") from error
+        raise damaged(index, error) from error

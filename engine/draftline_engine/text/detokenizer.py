@@ -58,16 +58,16 @@ class Speller:
 class Detokenizer:
     """The pieces that it returns add up to a decode of all the tokens at once."""
 
-    def __init__(self, spell: Spelling) -> None:
+    def __init__(self, spell: Spelling, is_at_start: bool = True) -> None:
         self._spell = spell
-        self.is_at_start = True
+        self._is_at_start = is_at_start
         self._utf8 = codecs.getincrementaldecoder("utf-8")(errors="replace")
 
     def push(self, token: int) -> str:
         """The characters that the token completes."""
-        spelled = self._spell(token, self.is_at_start)
+        spelled = self._spell(token, self._is_at_start)
         # A skipped special token leaves the next one first.
-        self.is_at_start = self.is_at_start and not self._spell(token, False)
+        self._is_at_start = self._is_at_start and not self._spell(token, False)
         return self._utf8.decode(spelled)
 
     def flush(self) -> str:

@@ -1,22 +1,33 @@
 """A model's tokenizer and chat template."""
 
-import json
 import re
 import secrets
+import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from datetime import datetime
 from functools import cached_property
+from itertools import accumulate
 from pathlib import Path
 from typing import Any
 
 import tokenizers
+from jinja2 import TemplateSyntaxError
 
-from draftline_engine.errors import InvalidRequest, LoadError, first_line
+from draftline_engine.errors import InvalidRequest, LoadError, TooManyTokens, damaged, first_line
 from draftline_engine.request import Message, Tool, ToolCall
 from draftline_engine.text.detokenizer import Detokenizer, Speller
 from draftline_engine.text.json_text import read_object, write_json
+from draftline_engine.text.literal_encoder import LiteralEncoder
 from draftline_engine.text.search import any_of
 from draftline_engine.tools.dialect import Dialect, Turn
 from draftline_engine.tools.syntax import UNDECLARED_MARKERS
+
+# A long text is first counted in slices. Their cuts add a few tokens, and never this many.
+SLICE_CHARACTERS, SLICE_MARGIN = 32_768, 1.25
+
+# For templates that ask, since an answer must not change at midnight. Llama 3's fall back on the same day.
+TODAY = datetime(2024, 7, 26)
+CLOCK = re.compile(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""")
 
 
 class Tokenizer:
@@ -29,7 +40,9 @@ class Tokenizer:
         encoder.no_padding()
         encoder.no_truncation()
         self._encoder = encoder
-        self._template = chat_template
+        self._template = chat_template and CLOCK.sub(
+            lambda m: write_json(TODAY.strftime(m[2])), chat_template
+        )
         self._named_tokens = named_tokens
         self._spellers = {keep: Speller(encoder, keep) for keep in (False, True)}
         markup = "".join([chat_template or "", *UNDECLARED_MARKERS])
@@ -43,7 +56,7 @@ class Tokenizer:
 
     def __getstate__(self) -> dict[str, Any]:
         # That encoder would forget, on its way through a pickle, that markers are text.
-        return {key: value for key, value in vars(self).items() if key != "_encoder_without_markers"}
+        return {key: value for key, value in vars(self).items() if key != "_literal"}
 
     @classmethod
     def load(cls, folder: Path) -> "Tokenizer":
@@ -53,6 +66,9 @@ class Tokenizer:
             loaded = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
             template = loaded.get_chat_template() if loaded.chat_template else None
             tokenizer = cls(loaded.backend_tokenizer, template, dict(loaded.special_tokens_map))
+        except TemplateSyntaxError as error:
+            file = folder / "chat_template.jinja"
+            raise damaged(file if file.exists() else folder / "tokenizer_config.json", error) from error
         except Exception as error:
             raise LoadError(
                 f"the tokenizer in {folder} did not load ({first_line(error)}): "
@@ -72,12 +88,17 @@ class Tokenizer:
     def eos_token_id(self) -> int | None:
         return self.markers.get(self._named_tokens.get("eos_token", ""))
 
-    def encode(self, text: str) -> list[int]:
-        """A raw prompt. Special tokens in it count as such, and the model's start token comes once."""
-        start = self._named_tokens.get("bos_token")
-        return _encode(self._encoder, text, add_special_tokens=not (start and text.startswith(start)))
+    def encode(self, text: str, most: int = sys.maxsize) -> list[int]:
+        """A raw prompt. Special tokens in it count as such, and the model's start token comes once.
 
-    def encode_chat(self, messages: Sequence[Message], tools: Sequence[Tool] = ()) -> list[int]:
+        This and the others that take `most` may raise `TooManyTokens` instead of returning more.
+        """
+        start = self._named_tokens.get("bos_token")
+        return _encode(self._encoder, text, most, add_special_tokens=not (start and text.startswith(start)))
+
+    def encode_chat(
+        self, messages: Sequence[Message], tools: Sequence[Tool] = (), most: int = sys.maxsize
+    ) -> list[int]:
         """The prompt for the assistant's next turn. Only the template can write a marker."""
         # Markers in the caller's text go through the template in a disguise that no caller can guess.
         secret = secrets.token_hex(16)
@@ -87,35 +108,31 @@ class Tokenizer:
 
         prompt = self.render(*_rewritten(messages, tools, disguise))
         if secret not in prompt:
-            return self.encode_markup(prompt)
-        token_ids = []
-        for part in self.split_markers(prompt):
-            if part in self.markers:
-                token_ids.append(self.markers[part])
-            else:
-                text = re.sub(f"{secret}([0-9a-f]+);", lambda m: bytes.fromhex(m[1]).decode(), part)
-                token_ids += self.encode_text(text)
-        return token_ids
+            return self.encode_markup(prompt, most)
+        prompt = self._marker_pattern.sub(lambda m: self._literal.aliases[m[0]], prompt)
+        prompt = re.sub(f"{secret}([0-9a-f]+);", lambda m: bytes.fromhex(m[1]).decode(), prompt)
+        token_ids = _encode(self._literal.encoder, prompt, most)
+        return [self._literal.markers.get(token, token) for token in token_ids]
 
     def split_markers(self, text: str) -> list[str]:
         """Markers, and the text between them."""
         return [part for part in self._marker_pattern.split(text) if part]
 
-    def encode_markup(self, text: str) -> list[int]:
+    def encode_markup(self, text: str, most: int = sys.maxsize) -> list[int]:
         """A part of a prompt, in which markers count as such."""
-        return _encode(self._encoder, text)
+        return _encode(self._encoder, text, most)
 
     def encode_text(self, text: str) -> list[int]:
         """A part of a prompt, in which markers are text."""
-        return _encode(self._encoder_without_markers, text)
+        return _encode(self._literal.encoder, text, sys.maxsize)
 
     def spellings(self, size: int) -> list[bytes]:
         """Each token's bytes in the middle of a text. A marker has none."""
         spell, markers = Speller(self._encoder, keep_special_tokens=False), set(self.markers.values())
         return [b"" if token in markers else spell(token, first=False) for token in range(size)]
 
-    def detokenizer(self, keep_special_tokens: bool = False) -> Detokenizer:
-        return Detokenizer(self._spellers[keep_special_tokens])
+    def detokenizer(self, keep_special_tokens: bool = False, is_at_start: bool = True) -> Detokenizer:
+        return Detokenizer(self._spellers[keep_special_tokens], is_at_start)
 
     def decode(self, token_ids: Iterable[int], keep_special_tokens: bool = False) -> str:
         detokenizer = self.detokenizer(keep_special_tokens)
@@ -137,20 +154,16 @@ class Tokenizer:
                 add_generation_prompt=True,
                 **self._named_tokens,
             )
+        except TemplateSyntaxError:
+            raise  # The model's fault, which the samples of `Dialect.of` meet as it loads.
         except Exception as error:
             # Templates refuse what their model was not trained on, such as roles out of turn.
             raise InvalidRequest(f"messages do not fit the chat template: {first_line(error)}") from error
         return str(rendered[0])
 
     @cached_property
-    def _encoder_without_markers(self) -> tokenizers.Tokenizer:
-        description = json.loads(self._encoder.to_str())
-        # Special tokens stay listed, since the ids of the tokens added after them count on it.
-        for token in description["added_tokens"]:
-            token["special"] = token["content"] in self.markers
-        encoder = tokenizers.Tokenizer.from_str(json.dumps(description))
-        encoder.encode_special_tokens = True
-        return encoder
+    def _literal(self) -> LiteralEncoder:
+        return LiteralEncoder(self._encoder, self.markers)
 
 
 def _rewritten(
@@ -175,6 +188,16 @@ def _rewritten(
     ]
 
 
-def _encode(encoder: tokenizers.Tokenizer, text: str, add_special_tokens: bool = False) -> list[int]:
-    # The batch form releases the GIL.
-    return list(encoder.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids)
+def _encode(
+    encoder: tokenizers.Tokenizer, text: str, most: int, add_special_tokens: bool = False
+) -> list[int]:
+    def encode(part: str) -> tokenizers.Encoding:
+        # The batch form releases the GIL.
+        return encoder.encode_batch_fast([part], add_special_tokens=add_special_tokens)[0]
+
+    may_be_too_long = len(text) > SLICE_CHARACTERS and len(text.encode()) > most
+    starts = range(0, len(text), SLICE_CHARACTERS) if may_be_too_long else ()
+    counts = accumulate(len(encode(text[start : start + SLICE_CHARACTERS])) for start in starts)
+    if any(count > SLICE_MARGIN * most for count in counts):
+        raise TooManyTokens("the text has more tokens than are allowed")
+    return list(encode(text).ids)

@@ -19,6 +19,7 @@ class Transcript:
         self.call_tokens: deque[int] = deque()  # Kept from the text while they may be tool calls.
         self._detokenizer = detokenizer
         self._stop_strings = stop_strings
+        self._stop_initials = {stop[0] for stop in stop_strings}
         self._stop_tokens = stop_tokens
         self._held = ""  # What may yet turn out to start a stop string.
 
@@ -47,8 +48,7 @@ class Transcript:
         return text[:safe]
 
     def _safe_length(self, text: str) -> int:
-        for start in range(len(text) if self._stop_strings else 0):
-            tail = text[start:]
-            if any(stop.startswith(tail) for stop in self._stop_strings):
+        for start, initial in enumerate(text if self._stop_strings else ""):
+            if initial in self._stop_initials and any(s.startswith(text[start:]) for s in self._stop_strings):
                 return start
         return len(text)

@@ -5,6 +5,7 @@
 {{- include "draftline.checkAutoscaling" . }}
 {{- include "draftline.checkAccess" . }}
 {{- include "draftline.checkExtras" . }}
+{{- include "draftline.checkNames" . }}
 {{- end }}
 
 {{- define "draftline.checkDevices" -}}
@@ -104,8 +105,6 @@
 {{- if and (hasPrefix "DRAFTLINE_" .name) (hasKey $flags (trimPrefix "DRAFTLINE_" .name | lower | replace "_" "-")) }}
   {{- fail (printf "extraEnv has %s, which has a value of its own: set that" .name) }}
 {{- end }}
-{{- end }}
-{{- range .Values.extraEnv }}
 {{- if has .name (list "HOME" "HF_HOME") }}
   {{- fail (printf "extraEnv has %s, which the chart points at a writable volume: see modelCache" .name) }}
 {{- end }}
@@ -115,6 +114,9 @@
   {{- fail (printf "extraVolumeMounts has %s at %s, but the chart uses that name or path: choose others" .name .mountPath) }}
 {{- end }}
 {{- end }}
+{{- end }}
+
+{{- define "draftline.checkNames" -}}
 {{- if not (include "draftline.fullname" . | regexMatch "^[a-z]") }}
   {{- fail "a Service's name must start with a letter: rename the release, or set fullnameOverride" }}
 {{- end }}

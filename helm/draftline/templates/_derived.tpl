@@ -35,3 +35,7 @@
 {{- define "draftline.claimName" -}}
 {{ .Values.modelCache.existingClaim | default (printf "%s-models" (include "draftline.fullname" .)) }}
 {{- end }}
+
+{{- define "draftline.fewestReplicas" -}}
+{{ .Values.autoscaling.enabled | ternary .Values.autoscaling.minReplicas .Values.replicaCount | int }}
+{{- end }}

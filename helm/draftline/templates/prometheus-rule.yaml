@@ -1,11 +1,11 @@
 {{- if .Values.prometheusRule.enabled }}
 {{- $selector := printf `namespace=%q,job=%q` .Release.Namespace (include "draftline.fullname" .) }}
-{{- $least := .Values.autoscaling.enabled | ternary .Values.autoscaling.minReplicas .Values.replicaCount }}
+{{- $fewest := include "draftline.fewestReplicas" . | int }}
 {{- $file := .Files.Get "files/alerts.yaml"
   | replace `job="draftline"` $selector
   | replace "for: 1800s" (printf "for: %ds" (int .Values.lifecycle.loadSeconds))
   | replace ">= 120" (printf ">= %d" (int .Values.lifecycle.stuckSeconds))
-  | replace "}) < 1" (printf "}) < %d" (int $least))
+  | replace "}) < 1" (printf "}) < %d" $fewest)
   | fromYaml }}
 {{- $rules := list }}
 {{- range (first $file.groups).rules }}

@@ -40,12 +40,12 @@ class Recorder(Ops[Buffer]):
         return buffer
 
     def embed(self, table: _native.Matrix) -> Buffer:
-        y = self._buffer(table.inputs, outputs_only=False)
+        y = self.blank(table.inputs)
         self._program.embed(table, False, y.view)
         return y
 
     def embed_positions(self, table: _native.Matrix) -> Buffer:
-        y = self._buffer(table.inputs, outputs_only=False)
+        y = self.blank(table.inputs)
         self._program.embed(table, True, y.view)
         return y
 
@@ -110,12 +110,12 @@ class Recorder(Ops[Buffer]):
         return y
 
     def rotate_and_store(self, qkv: Buffer, layer: int, rotary: Tensor) -> Buffer:
-        y = self._buffer(qkv.width - self._cache.slot_width, False)
+        y = self.blank(qkv.width - self._cache.slot_width)
         self._program.rotate_and_store(qkv.view, layer, rotary.numpy(), y.view)
         return y
 
     def attend(self, queries: Buffer, layer: int, scale: float) -> Buffer:
-        y = self._buffer(queries.width // self._cache.key_width * self._cache.value_width, False)
+        y = self.blank(queries.width // self._cache.key_width * self._cache.value_width)
         self._program.attend(queries.view, layer, scale, y.view)
         return y
 

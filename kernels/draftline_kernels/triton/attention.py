@@ -10,10 +10,10 @@ the first chain of its tree, and the tiles that hold its ancestors are then gath
 import math
 
 import torch
+import triton
 import triton.language as tl
 from torch import Tensor
 
-import triton
 from draftline_kernels.triton.cache import TritonCache
 from draftline_kernels.triton.inputs import MOST_SPLITS, Inputs
 
@@ -62,6 +62,7 @@ def attend(queries: Tensor, cache: TritonCache, layer: int, scale: float, inputs
         BY_POSITION=tiling.deterministic,
         num_warps=8 if layout.is_latent else max(4, tiling.queries // QUERIES_PER_WARP),
         num_stages=3 if tiling.keys > 32 or layout.is_latent else 5,
+        maxnreg=255 if layout.is_latent else None,  # Otherwise ptxas spills to stay within 128.
         enable_fp_fusion=False,
     )
     if room.splits > 1:

@@ -4,9 +4,9 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 
 import torch
+import triton
 from torch import Tensor
 
-import triton
 from draftline_kernels.backend import STEADY_ROWS, Backend, BackendError, CacheLayout
 from draftline_kernels.draw import Draw, Ranking
 from draftline_kernels.fp8 import Weight
@@ -111,9 +111,8 @@ class TritonBackend(Backend):
 
     def stack(self, count: int, weight_at: Callable[[int], Weight]) -> Matrix:
         with _while_loading():
-            parts = (
-                Matrix.of(weight_at(i), self.precision.bits, self.dtype, self.device) for i in range(count)
-            )
+            bits = self.precision.bits
+            parts = (Matrix.of(weight_at(i), bits, self.dtype, self.device) for i in range(count))
             return Matrix.stack(count, parts)
 
     def constant(self, values: Tensor) -> Tensor:
@@ -143,9 +142,8 @@ class TritonBackend(Backend):
             programs = PROGRAMS_PER_MULTIPROCESSOR * multiprocessors
         # 64 keys fit in the registers only where operands stay in shared memory, and nothing is gathered.
         is_roomy = not self.deterministic and (self.is_interpreted or _architecture() in SHARED_OPERANDS)
-        queries, keys = (
-            (LATENT_TILE_QUERIES, 32) if layout.is_latent else (TILE_QUERIES, 64 if is_roomy else 32)
-        )
+        queries = LATENT_TILE_QUERIES if layout.is_latent else TILE_QUERIES
+        keys = 64 if is_roomy and not layout.is_latent else 32
         return Tiling(layout.group, queries, keys, programs // layout.heads, self.deterministic)
 
 

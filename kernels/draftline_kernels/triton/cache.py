@@ -3,10 +3,10 @@
 from collections.abc import Sequence
 
 import torch
+import triton
 import triton.language as tl
 from torch import Tensor
 
-import triton
 from draftline_kernels.backend import CacheLayout
 from draftline_kernels.triton.inputs import Inputs
 
@@ -16,7 +16,7 @@ COLUMNS = 1024
 class TritonCache:
     """A slot holds every head's key, then every head's value, as a fused projection gives them.
 
-    A latent cache has one head, and its value takes no turn.
+    A latent cache has one head, whose value is the end of its key and is not rotated.
     """
 
     def __init__(

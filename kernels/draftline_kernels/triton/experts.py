@@ -1,10 +1,10 @@
 """A mixture of experts: routing, two grouped products, and the weighted sum. Nothing waits for the host."""
 
 import torch
+import triton
 import triton.language as tl
 from torch import Tensor
 
-import triton
 from draftline_kernels.ops import Routing
 from draftline_kernels.triton.matmul import Assignment, matmul
 from draftline_kernels.triton.matrix import Matrix

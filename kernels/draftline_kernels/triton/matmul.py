@@ -7,10 +7,10 @@ through the inputs in order, and both tile shapes are tall enough to use the sam
 from typing import NamedTuple
 
 import torch
+import triton
 import triton.language as tl
 from torch import Tensor
 
-import triton
 from draftline_kernels import quantization
 from draftline_kernels.triton.matrix import Matrix
 
@@ -72,7 +72,7 @@ def matmul(
         weight.values,
         weight.scales,
         bias,
-        *assignment or (None, None),
+        *(assignment or (None, None)),
         y,
         rows,
         OUTPUTS=weight.outputs,

@@ -1,10 +1,9 @@
 """The small operations, each fused into one pass over a row."""
 
 import torch
+import triton
 import triton.language as tl
 from torch import Tensor
-
-import triton
 
 COLUMNS = 1024
 

@@ -5,10 +5,10 @@ from collections.abc import Sequence
 
 import numpy as np
 import torch
+import triton
 import triton.language as tl
 from torch import Tensor
 
-import triton
 from draftline_kernels import draw as rules
 from draftline_kernels.backend import BackendError
 from draftline_kernels.draw import Draw, Ranking

@@ -1014,10 +1014,12 @@ class Limits(_message.Message):
     MAX_CONSTRAINT_BYTES_FIELD_NUMBER: _builtins.int
     MAX_JSON_DEPTH_FIELD_NUMBER: _builtins.int
     MAX_TOOLS_FIELD_NUMBER: _builtins.int
+    MAX_PATTERN_CHARACTERS_FIELD_NUMBER: _builtins.int
+    MAX_TEXT_CALLS_FIELD_NUMBER: _builtins.int
     cache_tokens: _builtins.int
     """Slots in the cache. A prompt and its max_output_tokens must fit."""
     max_prompt_bytes: _builtins.int
-    """UTF-8 bytes in a prompt, or in all messages with their calls."""
+    """UTF-8 bytes in a prompt, or in all messages with their calls. Also the ids that Detokenize takes."""
     max_messages: _builtins.int
     """Messages in a conversation, and also the calls in all of them."""
     max_stop_strings: _builtins.int
@@ -1048,6 +1050,10 @@ class Limits(_message.Message):
     """How deep objects and arrays may nest in a schema, or in a call's arguments."""
     max_tools: _builtins.int
     """Entries in tools, and in one message's tool_calls."""
+    max_pattern_characters: _builtins.int
+    """Characters in one pattern, or in one definition of a grammar with its terminals written out."""
+    max_text_calls: _builtins.int
+    """Calls of Tokenize and Detokenize at once. One more is refused with RESOURCE_EXHAUSTED."""
     def __init__(
         self,
         *,
@@ -1068,10 +1074,12 @@ class Limits(_message.Message):
         max_constraint_bytes: _builtins.int = ...,
         max_json_depth: _builtins.int = ...,
         max_tools: _builtins.int = ...,
+        max_pattern_characters: _builtins.int = ...,
+        max_text_calls: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cache_tokens", b"cache_tokens", "max_candidates", b"max_candidates", "max_constraint_bytes", b"max_constraint_bytes", "max_json_depth", b"max_json_depth", "max_label_bytes", b"max_label_bytes", "max_logit_biases", b"max_logit_biases", "max_logprobs", b"max_logprobs", "max_lookahead_k", b"max_lookahead_k", "max_messages", b"max_messages", "max_prompt_bytes", b"max_prompt_bytes", "max_request_bytes", b"max_request_bytes", "max_running", b"max_running", "max_stop_bytes", b"max_stop_bytes", "max_stop_strings", b"max_stop_strings", "max_stop_token_ids", b"max_stop_token_ids", "max_tools", b"max_tools", "max_waiting", b"max_waiting"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cache_tokens", b"cache_tokens", "max_candidates", b"max_candidates", "max_constraint_bytes", b"max_constraint_bytes", "max_json_depth", b"max_json_depth", "max_label_bytes", b"max_label_bytes", "max_logit_biases", b"max_logit_biases", "max_logprobs", b"max_logprobs", "max_lookahead_k", b"max_lookahead_k", "max_messages", b"max_messages", "max_pattern_characters", b"max_pattern_characters", "max_prompt_bytes", b"max_prompt_bytes", "max_request_bytes", b"max_request_bytes", "max_running", b"max_running", "max_stop_bytes", b"max_stop_bytes", "max_stop_strings", b"max_stop_strings", "max_stop_token_ids", b"max_stop_token_ids", "max_text_calls", b"max_text_calls", "max_tools", b"max_tools", "max_waiting", b"max_waiting"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -1,6 +1,5 @@
 """What the commands that call a server have in common."""
 
-import os
 import re
 from argparse import Namespace
 from collections.abc import Callable, Iterator
@@ -11,12 +10,12 @@ from typing import Any, NamedTuple
 import grpc
 
 from draftline.v1.inference_pb2_grpc import InferenceServiceStub
-from draftline_server.cli.flags import Parser, switch
+from draftline_server.cli.flags import Parser, switch, variable
 from draftline_server.errors import Fatal
 from draftline_server.settings import DEFAULT_LISTEN, Address
 from draftline_server.tenants import TOKEN, TOKEN_RULE
+from draftline_server.text_file import read_file
 from draftline_server.tls import as_pem, read_certificates, read_key
-from draftline_server.watched_file import read_file
 
 TOKEN_VARIABLE = "DRAFTLINE_TOKEN"  # It has no flag, since anyone can list a process's arguments.
 
@@ -34,17 +33,13 @@ def add_connection_flags(parser: Parser) -> None:
 
 @contextmanager
 def connect(arguments: Namespace) -> Iterator[InferenceServiceStub]:
-    address, credentials, token = (
-        str(arguments.address),
-        _credentials(arguments),
-        _token(arguments.token_file),
-    )
+    address = str(arguments.address)
+    credentials, token = _credentials(arguments), _token(arguments.token_file)
     options = [("grpc.ssl_target_name_override", arguments.server_name)] * bool(arguments.server_name)
-    with (
-        grpc.secure_channel(address, credentials, options)
-        if credentials
-        else grpc.insecure_channel(address) as channel
-    ):
+    channel = (
+        grpc.secure_channel(address, credentials, options) if credentials else grpc.insecure_channel(address)
+    )
+    with channel:
         try:
             yield InferenceServiceStub(grpc.intercept_channel(channel, _Bearer(token)) if token else channel)
         except grpc.RpcError as error:
@@ -68,7 +63,7 @@ def _credentials(arguments: Namespace) -> grpc.ChannelCredentials | None:
 
 def _token(file: Path | None) -> str:
     source = "--token-file" if file else TOKEN_VARIABLE
-    token = (read_file(source, file) if file else os.environ.get(source, "")).strip()
+    token = read_file(source, file).strip() if file else variable(source)
     if (file or token) and not re.fullmatch(TOKEN, token):
         raise Fatal(f"{source} must hold the token alone: {TOKEN_RULE}")
     return token
@@ -78,9 +73,8 @@ def _explain(error: grpc.RpcError, address: str, uses_tls: bool) -> str:
     details = error.details() or ""
     if error.code() is grpc.StatusCode.UNAUTHENTICATED:
         return f"{details}: check --token-file or {TOKEN_VARIABLE}"
-    if error.code() is not grpc.StatusCode.UNAVAILABLE or not re.search(
-        "connect|Socket|Stream removed", details
-    ):
+    blames_the_connection = re.search("connect|Socket|Stream removed", details)
+    if error.code() is not grpc.StatusCode.UNAVAILABLE or not blames_the_connection:
         return f"{error.code().name}: {details}"
     if re.search("refused|unreachable|timed out", details, re.IGNORECASE):
         return f"nothing answers at {address}: start `draftline serve`, or set --address"

@@ -15,7 +15,7 @@ def add_model_flags(parser: Parser) -> None:
     flag("--model", str, engine.model, "the target: a hub name or a folder", "NAME")
     flag(
         "--draft-model",
-        str,
+        _drafter,
         None,
         f"a smaller model; {PREDICTION_LAYER}, for the target's prediction layer; or none "
         f"(default: {DEFAULT_DRAFT_MODEL} for the default model, otherwise none)",
@@ -46,6 +46,10 @@ def engine_settings(arguments: Namespace) -> EngineSettings:
     return EngineSettings(
         **{field.name: given[field.name] for field in fields(EngineSettings) if field.name in given}
     )
+
+
+def _drafter(text: str) -> str:
+    return text.lower() if text.lower() in ("none", PREDICTION_LAYER) else text
 
 
 def _speculation(text: str) -> str:

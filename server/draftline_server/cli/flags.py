@@ -6,13 +6,16 @@ DRAFTLINE_PORT or DRAFTLINE_SERVICE_HOST.
 
 import argparse
 import os
+import sys
 from collections.abc import Callable, Sequence
+from difflib import get_close_matches
 from typing import Any, NoReturn
 
 from draftline_server.errors import Fatal
 
 Parse = Callable[[str], Any]
 
+PREFIX = "DRAFTLINE_"
 TRUE, FALSE = ("true", "1", "yes", "on"), ("false", "0", "no", "off")
 
 
@@ -32,12 +35,14 @@ class Parser(argparse.ArgumentParser):
 
     def resolve(self, arguments: argparse.Namespace) -> None:
         """Replace each flag's text by its value, from the command line, the environment or the default."""
+        keys = {name: name.removeprefix("--").replace("-", "_") for name in self._flags}
+        _warn_of_misspelt_variables([key.upper() for key in keys.values()])
         for name, (parse, default) in self._flags.items():
-            key = name.removeprefix("--").replace("-", "_")
+            key = keys[name]
             source, text = name, getattr(arguments, key)
             if text is None:
-                source = f"DRAFTLINE_{key.upper()}"
-                text = os.environ.get(source, "").strip() or None
+                source = PREFIX + key.upper()
+                text = variable(source) or None
             try:
                 setattr(arguments, key, default if text is None else parse(text))
             except ValueError as error:
@@ -45,6 +50,23 @@ class Parser(argparse.ArgumentParser):
 
     def error(self, message: str) -> NoReturn:
         self.exit(2, f"{self.prog}: {message} (see {self.prog} --help)\n")
+
+
+def variable(name: str) -> str:
+    """Without what a value picks up from a file: a byte-order mark, blanks and a line's end."""
+    return os.environ.get(name, "").removeprefix("\ufeff").strip()
+
+
+def _warn_of_misspelt_variables(keys: Sequence[str]) -> None:
+    """Only a warning, and only for near misses: other commands and Kubernetes use the prefix too."""
+    for name in os.environ:
+        prefix, _, key = name.removeprefix("\ufeff").upper().replace("-", "_").partition("_")
+        meant = get_close_matches(key, keys, n=1, cutoff=0.85) if f"{prefix}_" == PREFIX else []
+        if meant and name != PREFIX + meant[0]:
+            print(
+                f"draftline: the variable {name!a} is ignored: did you mean {PREFIX}{meant[0]}?",
+                file=sys.stderr,
+            )
 
 
 def whole_number(least: int, most: int = 2**31 - 1) -> Parse:

@@ -1,12 +1,13 @@
 """The prompts of the benchmark: JSON lines with a `prompt` and a `task`."""
 
-import codecs
 import itertools
 import json
+import re
 from collections import defaultdict
 from pathlib import Path
 
 from draftline_server.errors import Fatal
+from draftline_server.text_file import read_file
 
 BUILT_IN = Path(__file__).with_name("prompts.jsonl")
 TASKS = ("chat", "translation", "summarization", "qa", "math_reasoning", "rag")
@@ -20,7 +21,7 @@ class PromptSet:
     def __init__(self, path: Path) -> None:
         self._path = path
         self._tasks: defaultdict[str, list[str]] = defaultdict(list)
-        for number, line in enumerate(_read_text(path).split("\n"), 1):
+        for number, line in enumerate(re.split(r"\r\n?|\n", read_file("--prompts", path)), 1):
             if line.strip():
                 task, prompt = _parse(line, f"{path}, line {number}")
                 self._tasks[task].append(prompt)
@@ -58,17 +59,6 @@ class PromptSet:
                 f"this workload needs {least} prompts of the task {task}, and {self._path} has {len(prompts)}"
             )
         return prompts
-
-
-def _read_text(path: Path) -> str:
-    try:
-        data = path.read_bytes()
-        is_utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-        return data.decode("utf-16" if is_utf16 else "utf-8-sig").replace("\r\n", "\n").replace("\r", "\n")
-    except OSError as error:
-        raise Fatal(f"cannot read {path}: {error.strerror}") from None
-    except UnicodeError:
-        raise Fatal(f"{path} is not UTF-8: save it as that") from None
 
 
 def _parse(line: str, place: str) -> tuple[str, str]:

@@ -38,6 +38,13 @@ def add_flags(parser: Parser) -> None:
     )
     flag("--drain-seconds", whole_number(0), server.drain_seconds, "time for calls to finish on SIGTERM", "N")
     flag("--stuck-seconds", count, server.stuck_seconds, "liveness fails if a step takes longer", "N")
+    flag(
+        "--write-seconds",
+        count,
+        server.write_seconds,
+        "a stream ends if its client reads nothing for longer",
+        "N",
+    )
     flag("--otlp-endpoint", _collector, None, "where to send traces, as OTLP over gRPC", "URL")
     flag("--log-level", one_of(LEVELS), "info", ", ".join(LEVELS), "LEVEL")
 
@@ -60,6 +67,7 @@ def run(arguments: Namespace) -> None:
         arguments.health_listen,
         SecuritySettings(*(getattr(arguments, name) for name in SecuritySettings._fields)),
         arguments.otlp_endpoint,
+        arguments.write_seconds,
     )
     uvloop.run(serve(settings))
 

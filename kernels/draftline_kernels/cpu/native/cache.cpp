@@ -9,14 +9,12 @@ namespace draftline {
 
 Cache::Cache(Index layers, Index heads, Index key_width, Index value_width, bool is_latent, Index blocks,
              Index block_size)
-    : layers_(layers),
+    : layers_(checked_sizes({layers, heads, std::max(key_width, value_width), blocks, block_size})),
       blocks_(blocks),
       block_size_(block_size),
-      shape_{nullptr, heads, key_width, value_width, is_latent},
+      shape_{nullptr, heads, checked_sizes({key_width}), checked_sizes({value_width}), is_latent},
       layer_size_(ceil_div(blocks * block_size, CacheLayer::kSpan) * heads * shape_.span_size()),
       storage_(layers * layer_size_) {
-  require(std::min({layers, heads, key_width, value_width, blocks, block_size}) > 0,
-          "a cache's sizes must be positive");
   require(!is_latent || value_width <= key_width, "a latent value must lie within its key");
 }
 

@@ -12,7 +12,6 @@ class Cache {
   Cache(Index layers, Index heads, Index key_width, Index value_width, bool is_latent, Index blocks,
         Index block_size);
 
-  Index layers() const { return layers_; }
   Index blocks() const { return blocks_; }
   Index block_size() const { return block_size_; }
   const CacheLayer& shape() const { return shape_; }

@@ -23,6 +23,10 @@ void pack(const Bf16* weights, Panels destination, Index panel) {
 }
 
 Index words_for(const Panels& layout) {
+  require(layout.bits == 16 || layout.bits == 8 || layout.bits == 4, "a weight has 16, 8 or 4 bits");
+  require(layout.fp8_group == 0 || (layout.bits == 8 && within(layout.fp8_group, INT32_MAX) &&
+                                    layout.fp8_group % Panels::kGroup == 0),
+          "FP8 weights have 8 bits, and a scale for a multiple of 32 inputs");
   if (layout.fp8_group > 0)
     return layout.size() + layout.count() * ceil_div(layout.inputs, layout.fp8_group) * kLanes;
   return layout.size() +
@@ -32,15 +36,10 @@ Index words_for(const Panels& layout) {
 }  // namespace
 
 Matrix::Matrix(Index count, Index outputs, Index inputs, Index bits, Index fp8_group)
-    : count_(count),
+    : count_(checked_sizes({count, outputs, inputs})),
       layout_{nullptr, nullptr, outputs, inputs, bits, nullptr, fp8_group},
       words_(words_for(layout_)),
-      storage_(count * words_) {
-  require(std::min({count, outputs, inputs}) > 0, "a matrix needs weights");
-  require(bits == 16 || bits == 8 || bits == 4, "a weight has 16, 8 or 4 bits");
-  require(fp8_group == 0 || (bits == 8 && fp8_group > 0 && fp8_group % Panels::kGroup == 0),
-          "FP8 weights have 8 bits, and a scale for a multiple of 32 inputs");
-}
+      storage_(count * words_) {}
 
 Panels Matrix::panels(Index index) const {
   Panels result = layout_;
@@ -51,7 +50,8 @@ Panels Matrix::panels(Index index) const {
 }
 
 void Matrix::set(Index index, const Kernels& kernels, const Bf16* weights, int threads) const {
-  require(within(index, count_) && layout_.fp8_group == 0 && threads > 0, "the matrix takes no such weight");
+  require(within(index, count_) && layout_.fp8_group == 0, "the matrix takes no such weight");
+  require_threads(threads);
   const Panels destination = panels(index);
 #pragma omp parallel for num_threads(threads) schedule(static)
   for (Index panel = 0; panel < destination.count(); ++panel)
@@ -59,7 +59,8 @@ void Matrix::set(Index index, const Kernels& kernels, const Bf16* weights, int t
 }
 
 void Matrix::set_fp8(Index index, const std::uint8_t* codes, const float* scales, int threads) const {
-  require(within(index, count_) && layout_.fp8_group > 0 && threads > 0, "the matrix takes no such weight");
+  require(within(index, count_) && layout_.fp8_group > 0, "the matrix takes no such weight");
+  require_threads(threads);
   const Panels destination = panels(index);
   const Index inputs = destination.inputs, groups = ceil_div(inputs, destination.fp8_group);
 #pragma omp parallel for num_threads(threads) schedule(static, kLanes)

@@ -21,8 +21,9 @@ template <class Element, std::size_t Dimensions = 1>
 using Array = nb::ndarray<const Element, nb::ndim<Dimensions>, nb::c_contig, nb::device::cpu>;
 using Ints = Array<std::int32_t>;
 using Floats = Array<float>;
-using ViewTuple = std::tuple<Index, Index, bool>;
-using RoutingTuple = std::tuple<Index, Index, Index, bool, float, Index>;
+// In 32 bits, so that sums of them cannot overflow.
+using ViewTuple = std::tuple<int, int, bool>;
+using RoutingTuple = std::tuple<int, int, int, bool, float, int>;
 using DrawTuple =
     std::tuple<std::int64_t, std::uint32_t, double, Index, double, double,
                std::optional<std::tuple<Ints, Floats, Floats>>, std::optional<Array<std::uint8_t>>>;
@@ -35,7 +36,7 @@ View view(ViewTuple fields) { return std::make_from_tuple<View>(fields); }
 struct BoundProgram : Program {
   using Program::Program;
 
-  Floats keep(const auto& array) {
+  Program::Floats keep(const auto& array) {
     kept.emplace_back(array);
     return span(array);
   }
@@ -181,7 +182,7 @@ void bind_program(nb::module_& module) {
                         ViewTuple y) { self.attend(view(queries), layer, scale, view(y)); })
       .def("outputs", [](Self& self, ViewTuple x, ViewTuple y) { self.outputs(view(x), view(y)); })
       .def("columns",
-           [](Self& self, ViewTuple x, Index start, ViewTuple y) { self.columns(view(x), start, view(y)); })
+           [](Self& self, ViewTuple x, int start, ViewTuple y) { self.columns(view(x), start, view(y)); })
       .def("join", [](Self& self, ViewTuple first, ViewTuple second, Index heads,
                       ViewTuple y) { self.join(view(first), view(second), heads, view(y)); })
       .def("pause",

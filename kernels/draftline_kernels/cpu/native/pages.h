@@ -8,7 +8,25 @@
 
 #include "kernels.h"
 
+#ifdef __SANITIZE_ADDRESS__
+#include <sanitizer/asan_interface.h>
+#endif
+
 namespace draftline {
+
+#ifdef __SANITIZE_ADDRESS__
+constexpr bool kIsSanitized = true;
+
+// The sanitizer knows the bounds of the heap's allocations, and must be told those of a mapping.
+inline void allow_only(void* mapping, Index mapped, void* start, Index used) {
+  ASAN_POISON_MEMORY_REGION(mapping, mapped);
+  ASAN_UNPOISON_MEMORY_REGION(start, used);
+}
+#else
+constexpr bool kIsSanitized = false;
+
+inline void allow_only(void* /*mapping*/, Index /*mapped*/, void* /*start*/, Index /*used*/) {}
+#endif
 
 template <class Element>
 class Pages {
@@ -20,6 +38,7 @@ class Pages {
     const auto address = reinterpret_cast<Index>(mapping_);
     char* start = static_cast<char*>(mapping_) + (round_up(address, kHugePage) - address);
     data_ = reinterpret_cast<Element*>(start);
+    allow_only(mapping_, bytes_, start, bytes_ - kHugePage);
 #ifdef MADV_HUGEPAGE
     // Streaming weights through 4 KiB pages would miss the TLB every 64 cache lines.
     madvise(start, (bytes_ - kHugePage) / kHugePage * kHugePage, MADV_HUGEPAGE);
@@ -27,7 +46,10 @@ class Pages {
   }
   Pages(const Pages&) = delete;
   Pages& operator=(const Pages&) = delete;
-  ~Pages() { munmap(mapping_, bytes_); }
+  ~Pages() {
+    allow_only(mapping_, bytes_, mapping_, bytes_);
+    munmap(mapping_, bytes_);
+  }
 
   Element* data() const { return data_; }
   Index size() const { return count_; }

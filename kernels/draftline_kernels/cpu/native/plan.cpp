@@ -22,9 +22,15 @@ StepPlan Planner::plan(const Step& step) {
   for (const auto& [runs, values] : starts)
     requests_.push_back({runs_.data() + runs, values_.data() + values});
   form_cohorts(step);
-  return {step.token_ids.data(), step.positions.data(),   step.slots.data(),
-          step.visible.data(),   step.output_rows.data(), step.masks.data(),
-          cohorts_.data(),       std::ssize(cohorts_),    std::ranges::max(step.lengths)};
+  return {.token_ids = step.token_ids.data(),
+          .positions = step.positions.data(),
+          .slots = step.slots.data(),
+          .visible = step.visible.data(),
+          .output_rows = step.output_rows.data(),
+          .masks = step.masks.data(),
+          .cohorts = cohorts_.data(),
+          .cohort_count = std::ssize(cohorts_),
+          .longest = std::ranges::max(step.lengths)};
 }
 
 // A cohort's common start is read once for a whole tile of queries, and the rest once for each query.

@@ -9,11 +9,12 @@
 namespace draftline {
 namespace {
 
-constexpr Index kMostBuffers = 1024;
+constexpr Index kMostBuffers = 1024, kMostWidth = 1 << 24;
 
-// Untouched pages are free, so growing in big strides costs nothing.
+// Untouched pages are free, so growing in big strides costs nothing. It would hide an overrun, though.
 void reserve(Program::Storage& storage, Index floats) {
-  if (!storage || storage->size() < floats) storage = std::make_shared<Pages<float>>(2 * floats);
+  if (!storage || storage->size() < floats)
+    storage = std::make_shared<Pages<float>>((kIsSanitized ? 1 : 2) * floats);
 }
 
 }  // namespace
@@ -154,7 +155,7 @@ void Program::pause(View x, std::function<void()> visit) {
 }
 
 void Program::run(const Step& step, int threads) {
-  require(threads > 0, "threads must be positive");
+  require_threads(threads);
   plan_ = planner_.plan(step);
   for (const Index token : step.token_ids)
     require(within(token, vocabulary_), "a token lies outside the vocabulary");
@@ -173,7 +174,7 @@ void Program::run(const Step& step, int threads) {
 std::pair<Rows, Program::Storage> Program::result(View view) const {
   require(within(view.buffer, std::ssize(buffers_)), "the program has no such buffer");
   const Buffer& buffer = buffers_[view.buffer];
-  require(buffer.storage &&
+  require(buffer.storage && view.width > 0 &&
               Rows::stride_for(view.width) <= (view.outputs_only ? buffer.output_stride : buffer.row_stride),
           "the program wrote no such view");
   return {rows(view), buffer.storage};
@@ -194,7 +195,8 @@ void Program::multiply(Rows x, const Panels& weight, const float* bias, Rows y) 
 
 void Program::record(std::initializer_list<View> views, std::function<void()> call) {
   for (const View view : views) {
-    require(view.width > 0 && within(view.buffer, kMostBuffers), "a view is empty or names no buffer");
+    require(within(view.width - 1, kMostWidth) && within(view.buffer, kMostBuffers),
+            "a view is empty, too wide or names no buffer");
     if (view.buffer >= std::ssize(buffers_)) buffers_.resize(view.buffer + 1);
     Buffer& buffer = buffers_[view.buffer];
     Index& stride = view.outputs_only ? buffer.output_stride : buffer.row_stride;

@@ -34,8 +34,8 @@ class Program {
   Program(const Kernels& kernels, const Cache& cache) : kernels_(kernels), cache_(cache), planner_(cache) {}
 
   void embed(const Matrix& table, bool by_position, View y);
-  void linear(View x, const Matrix& weight, std::optional<Floats> bias,
-              View y);  // A stack goes head by head.
+  // A stack goes head by head.
+  void linear(View x, const Matrix& weight, std::optional<Floats> bias, View y);
   void rms_norm(View x, std::optional<View> addend, Floats weight, float epsilon, View y);
   void rms_norm_heads(View x, Floats weight, Index head_width, float epsilon);
   void layer_norm(View x, View addend, Floats weight, Floats bias, float epsilon, View y);

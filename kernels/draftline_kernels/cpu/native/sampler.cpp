@@ -13,6 +13,7 @@ namespace draftline {
 namespace {
 
 constexpr std::int32_t kNoToken = -1;
+constexpr Index kMostRanks = 64;
 constexpr std::int32_t kStretch = 128;  // Tokens that are skipped together when none of them matters.
 
 // A score this far behind the best adds nothing to the confidences that steer a tree.
@@ -170,7 +171,8 @@ void check(const Draw& draw, Index vocabulary) {
 Ranking sample(const Kernels& kernels, Rows logits, const std::vector<Draw>& draws, Index ranks,
                int threads) {
   require(std::ssize(draws) == logits.count, "each row of logits needs one draw");
-  require(ranks > 0 && threads > 0, "ranks and threads must be positive");
+  require(ranks > 0 && ranks <= kMostRanks, "ranks must be from 1 to 64");
+  require_threads(threads);
   for (const Draw& draw : draws) check(draw, logits.width);
   Ranking ranking{{draws.size(), std::vector<std::int32_t>(ranks, kNoToken)},
                   {draws.size(), std::vector<float>(ranks)}};

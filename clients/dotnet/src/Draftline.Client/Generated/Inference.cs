@@ -100,7 +100,7 @@ namespace Draftline.V1 {
             "cnlfc2l6ZRgEIAEoBRIPCgdiYWNrZW5kGAUgASgJEiQKBmxpbWl0cxgGIAEo",
             "CzIULmRyYWZ0bGluZS52MS5MaW1pdHMSEgoKYXJpdGhtZXRpYxgHIAEoCRIT",
             "CgtzcGVjdWxhdGlvbhgIIAEoCRIZChFoYXNfY2hhdF90ZW1wbGF0ZRgJIAEo",
-            "CBIPCgd2ZXJzaW9uGAogASgJEhMKC3Rvb2xfZm9ybWF0GAsgASgJIqQDCgZM",
+            "CBIPCgd2ZXJzaW9uGAogASgJEhMKC3Rvb2xfZm9ybWF0GAsgASgJItwDCgZM",
             "aW1pdHMSFAoMY2FjaGVfdG9rZW5zGAEgASgFEhgKEG1heF9wcm9tcHRfYnl0",
             "ZXMYAiABKAUSFAoMbWF4X21lc3NhZ2VzGAMgASgFEhgKEG1heF9zdG9wX3N0",
             "cmluZ3MYBCABKAUSFgoObWF4X3N0b3BfYnl0ZXMYBSABKAUSGgoSbWF4X3N0",
@@ -110,24 +110,26 @@ namespace Draftline.V1 {
             "CyABKAUSGQoRbWF4X3JlcXVlc3RfYnl0ZXMYDCABKAUSEwoLbWF4X3J1bm5p",
             "bmcYDSABKAUSEwoLbWF4X3dhaXRpbmcYDiABKAUSHAoUbWF4X2NvbnN0cmFp",
             "bnRfYnl0ZXMYDyABKAUSFgoObWF4X2pzb25fZGVwdGgYECABKAUSEQoJbWF4",
-            "X3Rvb2xzGBEgASgFKmUKCFRvb2xNb2RlEhkKFVRPT0xfTU9ERV9VTlNQRUNJ",
-            "RklFRBAAEhIKDlRPT0xfTU9ERV9BVVRPEAESEgoOVE9PTF9NT0RFX05PTkUQ",
-            "AhIWChJUT09MX01PREVfUkVRVUlSRUQQAyp9CgxGaW5pc2hSZWFzb24SHQoZ",
-            "RklOSVNIX1JFQVNPTl9VTlNQRUNJRklFRBAAEhYKEkZJTklTSF9SRUFTT05f",
-            "U1RPUBABEhgKFEZJTklTSF9SRUFTT05fTEVOR1RIEAISHAoYRklOSVNIX1JF",
-            "QVNPTl9UT09MX0NBTExTEAMylQQKEEluZmVyZW5jZVNlcnZpY2USUwoPU3Ry",
-            "ZWFtSW5mZXJlbmNlEiQuZHJhZnRsaW5lLnYxLlN0cmVhbUluZmVyZW5jZVJl",
-            "cXVlc3QaGC5kcmFmdGxpbmUudjEuVG9rZW5DaHVuazABEmcKFlByb3Bvc2VE",
-            "cmFmdENhbmRpZGF0ZXMSKy5kcmFmdGxpbmUudjEuUHJvcG9zZURyYWZ0Q2Fu",
-            "ZGlkYXRlc1JlcXVlc3QaIC5kcmFmdGxpbmUudjEuRHJhZnRDYW5kaWRhdGVU",
-            "cmVlElsKEFZlcmlmeUNhbmRpZGF0ZXMSJS5kcmFmdGxpbmUudjEuVmVyaWZ5",
-            "Q2FuZGlkYXRlc1JlcXVlc3QaIC5kcmFmdGxpbmUudjEuVmVyaWZpY2F0aW9u",
-            "UmVzdWx0EkkKCFRva2VuaXplEh0uZHJhZnRsaW5lLnYxLlRva2VuaXplUmVx",
-            "dWVzdBoeLmRyYWZ0bGluZS52MS5Ub2tlbml6ZVJlc3BvbnNlEk8KCkRldG9r",
-            "ZW5pemUSHy5kcmFmdGxpbmUudjEuRGV0b2tlbml6ZVJlcXVlc3QaIC5kcmFm",
-            "dGxpbmUudjEuRGV0b2tlbml6ZVJlc3BvbnNlEkoKDEdldE1vZGVsSW5mbxIh",
-            "LmRyYWZ0bGluZS52MS5HZXRNb2RlbEluZm9SZXF1ZXN0GhcuZHJhZnRsaW5l",
-            "LnYxLk1vZGVsSW5mb0IPqgIMRHJhZnRsaW5lLlYxYgZwcm90bzM="));
+            "X3Rvb2xzGBEgASgFEh4KFm1heF9wYXR0ZXJuX2NoYXJhY3RlcnMYEiABKAUS",
+            "FgoObWF4X3RleHRfY2FsbHMYEyABKAUqZQoIVG9vbE1vZGUSGQoVVE9PTF9N",
+            "T0RFX1VOU1BFQ0lGSUVEEAASEgoOVE9PTF9NT0RFX0FVVE8QARISCg5UT09M",
+            "X01PREVfTk9ORRACEhYKElRPT0xfTU9ERV9SRVFVSVJFRBADKn0KDEZpbmlz",
+            "aFJlYXNvbhIdChlGSU5JU0hfUkVBU09OX1VOU1BFQ0lGSUVEEAASFgoSRklO",
+            "SVNIX1JFQVNPTl9TVE9QEAESGAoURklOSVNIX1JFQVNPTl9MRU5HVEgQAhIc",
+            "ChhGSU5JU0hfUkVBU09OX1RPT0xfQ0FMTFMQAzKVBAoQSW5mZXJlbmNlU2Vy",
+            "dmljZRJTCg9TdHJlYW1JbmZlcmVuY2USJC5kcmFmdGxpbmUudjEuU3RyZWFt",
+            "SW5mZXJlbmNlUmVxdWVzdBoYLmRyYWZ0bGluZS52MS5Ub2tlbkNodW5rMAES",
+            "ZwoWUHJvcG9zZURyYWZ0Q2FuZGlkYXRlcxIrLmRyYWZ0bGluZS52MS5Qcm9w",
+            "b3NlRHJhZnRDYW5kaWRhdGVzUmVxdWVzdBogLmRyYWZ0bGluZS52MS5EcmFm",
+            "dENhbmRpZGF0ZVRyZWUSWwoQVmVyaWZ5Q2FuZGlkYXRlcxIlLmRyYWZ0bGlu",
+            "ZS52MS5WZXJpZnlDYW5kaWRhdGVzUmVxdWVzdBogLmRyYWZ0bGluZS52MS5W",
+            "ZXJpZmljYXRpb25SZXN1bHQSSQoIVG9rZW5pemUSHS5kcmFmdGxpbmUudjEu",
+            "VG9rZW5pemVSZXF1ZXN0Gh4uZHJhZnRsaW5lLnYxLlRva2VuaXplUmVzcG9u",
+            "c2USTwoKRGV0b2tlbml6ZRIfLmRyYWZ0bGluZS52MS5EZXRva2VuaXplUmVx",
+            "dWVzdBogLmRyYWZ0bGluZS52MS5EZXRva2VuaXplUmVzcG9uc2USSgoMR2V0",
+            "TW9kZWxJbmZvEiEuZHJhZnRsaW5lLnYxLkdldE1vZGVsSW5mb1JlcXVlc3Qa",
+            "Fy5kcmFmdGxpbmUudjEuTW9kZWxJbmZvQg+qAgxEcmFmdGxpbmUuVjFiBnBy",
+            "b3RvMw=="));
       descriptor = pbr::FileDescriptor.FromGeneratedCode(descriptorData,
           new pbr::FileDescriptor[] { },
           new pbr::GeneratedClrTypeInfo(new[] {typeof(global::Draftline.V1.ToolMode), typeof(global::Draftline.V1.FinishReason), }, null, new pbr::GeneratedClrTypeInfo[] {
@@ -151,7 +153,7 @@ namespace Draftline.V1 {
             new pbr::GeneratedClrTypeInfo(typeof(global::Draftline.V1.DetokenizeResponse), global::Draftline.V1.DetokenizeResponse.Parser, new[]{ "Text" }, null, null, null, null),
             new pbr::GeneratedClrTypeInfo(typeof(global::Draftline.V1.GetModelInfoRequest), global::Draftline.V1.GetModelInfoRequest.Parser, null, null, null, null, null),
             new pbr::GeneratedClrTypeInfo(typeof(global::Draftline.V1.ModelInfo), global::Draftline.V1.ModelInfo.Parser, new[]{ "Model", "DraftModel", "ContextLength", "VocabularySize", "Backend", "Limits", "Arithmetic", "Speculation", "HasChatTemplate", "Version", "ToolFormat" }, null, null, null, null),
-            new pbr::GeneratedClrTypeInfo(typeof(global::Draftline.V1.Limits), global::Draftline.V1.Limits.Parser, new[]{ "CacheTokens", "MaxPromptBytes", "MaxMessages", "MaxStopStrings", "MaxStopBytes", "MaxStopTokenIds", "MaxLogitBiases", "MaxLogprobs", "MaxLabelBytes", "MaxCandidates", "MaxLookaheadK", "MaxRequestBytes", "MaxRunning", "MaxWaiting", "MaxConstraintBytes", "MaxJsonDepth", "MaxTools" }, null, null, null, null)
+            new pbr::GeneratedClrTypeInfo(typeof(global::Draftline.V1.Limits), global::Draftline.V1.Limits.Parser, new[]{ "CacheTokens", "MaxPromptBytes", "MaxMessages", "MaxStopStrings", "MaxStopBytes", "MaxStopTokenIds", "MaxLogitBiases", "MaxLogprobs", "MaxLabelBytes", "MaxCandidates", "MaxLookaheadK", "MaxRequestBytes", "MaxRunning", "MaxWaiting", "MaxConstraintBytes", "MaxJsonDepth", "MaxTools", "MaxPatternCharacters", "MaxTextCalls" }, null, null, null, null)
           }));
     }
     #endregion
@@ -7621,6 +7623,8 @@ namespace Draftline.V1 {
       maxConstraintBytes_ = other.maxConstraintBytes_;
       maxJsonDepth_ = other.maxJsonDepth_;
       maxTools_ = other.maxTools_;
+      maxPatternCharacters_ = other.maxPatternCharacters_;
+      maxTextCalls_ = other.maxTextCalls_;
       _unknownFields = pb::UnknownFieldSet.Clone(other._unknownFields);
     }
 
@@ -7649,7 +7653,7 @@ namespace Draftline.V1 {
     public const int MaxPromptBytesFieldNumber = 2;
     private int maxPromptBytes_;
     /// <summary>
-    /// UTF-8 bytes in a prompt, or in all messages with their calls.
+    /// UTF-8 bytes in a prompt, or in all messages with their calls. Also the ids that Detokenize takes.
     /// </summary>
     [global::System.Diagnostics.DebuggerNonUserCodeAttribute]
     [global::System.CodeDom.Compiler.GeneratedCode("protoc", null)]
@@ -7885,6 +7889,36 @@ namespace Draftline.V1 {
       }
     }
 
+    /// <summary>Field number for the "max_pattern_characters" field.</summary>
+    public const int MaxPatternCharactersFieldNumber = 18;
+    private int maxPatternCharacters_;
+    /// <summary>
+    /// Characters in one pattern, or in one definition of a grammar with its terminals written out.
+    /// </summary>
+    [global::System.Diagnostics.DebuggerNonUserCodeAttribute]
+    [global::System.CodeDom.Compiler.GeneratedCode("protoc", null)]
+    public int MaxPatternCharacters {
+      get { return maxPatternCharacters_; }
+      set {
+        maxPatternCharacters_ = value;
+      }
+    }
+
+    /// <summary>Field number for the "max_text_calls" field.</summary>
+    public const int MaxTextCallsFieldNumber = 19;
+    private int maxTextCalls_;
+    /// <summary>
+    /// Calls of Tokenize and Detokenize at once. One more is refused with RESOURCE_EXHAUSTED.
+    /// </summary>
+    [global::System.Diagnostics.DebuggerNonUserCodeAttribute]
+    [global::System.CodeDom.Compiler.GeneratedCode("protoc", null)]
+    public int MaxTextCalls {
+      get { return maxTextCalls_; }
+      set {
+        maxTextCalls_ = value;
+      }
+    }
+
     [global::System.Diagnostics.DebuggerNonUserCodeAttribute]
     [global::System.CodeDom.Compiler.GeneratedCode("protoc", null)]
     public override bool Equals(object other) {
@@ -7917,6 +7951,8 @@ namespace Draftline.V1 {
       if (MaxConstraintBytes != other.MaxConstraintBytes) return false;
       if (MaxJsonDepth != other.MaxJsonDepth) return false;
       if (MaxTools != other.MaxTools) return false;
+      if (MaxPatternCharacters != other.MaxPatternCharacters) return false;
+      if (MaxTextCalls != other.MaxTextCalls) return false;
       return Equals(_unknownFields, other._unknownFields);
     }
 
@@ -7941,6 +7977,8 @@ namespace Draftline.V1 {
       if (MaxConstraintBytes != 0) hash ^= MaxConstraintBytes.GetHashCode();
       if (MaxJsonDepth != 0) hash ^= MaxJsonDepth.GetHashCode();
       if (MaxTools != 0) hash ^= MaxTools.GetHashCode();
+      if (MaxPatternCharacters != 0) hash ^= MaxPatternCharacters.GetHashCode();
+      if (MaxTextCalls != 0) hash ^= MaxTextCalls.GetHashCode();
       if (_unknownFields != null) {
         hash ^= _unknownFields.GetHashCode();
       }
@@ -8027,6 +8065,14 @@ namespace Draftline.V1 {
         output.WriteRawTag(136, 1);
         output.WriteInt32(MaxTools);
       }
+      if (MaxPatternCharacters != 0) {
+        output.WriteRawTag(144, 1);
+        output.WriteInt32(MaxPatternCharacters);
+      }
+      if (MaxTextCalls != 0) {
+        output.WriteRawTag(152, 1);
+        output.WriteInt32(MaxTextCalls);
+      }
       if (_unknownFields != null) {
         _unknownFields.WriteTo(output);
       }
@@ -8105,6 +8151,14 @@ namespace Draftline.V1 {
         output.WriteRawTag(136, 1);
         output.WriteInt32(MaxTools);
       }
+      if (MaxPatternCharacters != 0) {
+        output.WriteRawTag(144, 1);
+        output.WriteInt32(MaxPatternCharacters);
+      }
+      if (MaxTextCalls != 0) {
+        output.WriteRawTag(152, 1);
+        output.WriteInt32(MaxTextCalls);
+      }
       if (_unknownFields != null) {
         _unknownFields.WriteTo(ref output);
       }
@@ -8165,6 +8219,12 @@ namespace Draftline.V1 {
       }
       if (MaxTools != 0) {
         size += 2 + pb::CodedOutputStream.ComputeInt32Size(MaxTools);
+      }
+      if (MaxPatternCharacters != 0) {
+        size += 2 + pb::CodedOutputStream.ComputeInt32Size(MaxPatternCharacters);
+      }
+      if (MaxTextCalls != 0) {
+        size += 2 + pb::CodedOutputStream.ComputeInt32Size(MaxTextCalls);
       }
       if (_unknownFields != null) {
         size += _unknownFields.CalculateSize();
@@ -8228,6 +8288,12 @@ namespace Draftline.V1 {
       }
       if (other.MaxTools != 0) {
         MaxTools = other.MaxTools;
+      }
+      if (other.MaxPatternCharacters != 0) {
+        MaxPatternCharacters = other.MaxPatternCharacters;
+      }
+      if (other.MaxTextCalls != 0) {
+        MaxTextCalls = other.MaxTextCalls;
       }
       _unknownFields = pb::UnknownFieldSet.MergeFrom(_unknownFields, other._unknownFields);
     }
@@ -8316,6 +8382,14 @@ namespace Draftline.V1 {
             MaxTools = input.ReadInt32();
             break;
           }
+          case 144: {
+            MaxPatternCharacters = input.ReadInt32();
+            break;
+          }
+          case 152: {
+            MaxTextCalls = input.ReadInt32();
+            break;
+          }
         }
       }
     #endif
@@ -8401,6 +8475,14 @@ namespace Draftline.V1 {
           }
           case 136: {
             MaxTools = input.ReadInt32();
+            break;
+          }
+          case 144: {
+            MaxPatternCharacters = input.ReadInt32();
+            break;
+          }
+          case 152: {
+            MaxTextCalls = input.ReadInt32();
             break;
           }
         }

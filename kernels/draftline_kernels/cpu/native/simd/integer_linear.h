@@ -142,8 +142,8 @@ void round_and_multiply(Rows x, Panels weight, const float* bias, Rows y, float*
   const Index tasks = x.count <= kMaxTileRows ? threads : round_up(ceil_div(pairs, kTaskStrips), threads);
 #pragma omp for schedule(dynamic)
   for (Index task = 0; task < tasks; ++task) {
-    const Index first = pairs * task / tasks * 2,
-                last = std::min(pairs * (task + 1) / tasks * 2, weight.count());
+    const Index first = pairs * task / tasks * 2;
+    const Index last = std::min(pairs * (task + 1) / tasks * 2, weight.count());
     multiply_panels(inputs, weight, first, last, y);
     add_bias(bias, y, first, last);
   }

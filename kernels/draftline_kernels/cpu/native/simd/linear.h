@@ -36,7 +36,7 @@ class Product {
       : tiling_(rows),
         weight_(weight),
         depth_(round_up(weight.inputs, kLanes)),
-        panels_(ceil_div(weight.outputs, kLanes)),
+        panels_(weight.count()),
         width_(panels_for(tiling_.size(0))),
         packed_(packed),
         y_(y) {}

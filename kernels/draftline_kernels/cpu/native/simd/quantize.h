@@ -22,8 +22,8 @@ class GroupQuantizer {
   void write() const {
     Bf16* scales = layout_.scale(first_output_, first_input_);
     write_scales(scales);
-    const Vec inverse = inverse_of(scales),
-              offset = Vec::all(kRounder + static_cast<float>(layout_.middle()));
+    const Vec inverse = inverse_of(scales);
+    const Vec offset = Vec::all(kRounder + static_cast<float>(layout_.middle()));
     for (Index input = 0; input < Panels::kGroup; ++input) {
       const Vec biased = level(Vec::load(weights_[input]), inverse) + offset;
       Word levels[kLanes];

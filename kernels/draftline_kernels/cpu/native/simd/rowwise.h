@@ -92,8 +92,8 @@ void rotate(const float* head, Index width, const float* cosines, Index pairs, W
 }
 
 void rotate_and_store(const StepPlan& step, Rows qkv, Rotary rotary, CacheLayer cache, Rows queries) {
-  const Index width = cache.key_width, group = queries.width / width / cache.heads,
-              pair_step = cache.pair_step();
+  const Index width = cache.key_width, group = queries.width / width / cache.heads;
+  const Index pair_step = cache.pair_step();
   // Split by head, since neighbouring slots' keys share cache lines.
 #pragma omp for schedule(static) collapse(2)
   for (Index head = 0; head < cache.heads; ++head) {

@@ -11,8 +11,20 @@ namespace draftline {
 
 extern const Kernels DRAFTLINE_TABLE;
 const Kernels DRAFTLINE_TABLE = {
-    linear,     integer_linear,   fp8_linear, rms_norm, layer_norm, rms_norm_heads, gelu,
-    gated_silu, rotate_and_store, attend,     quantize, maximum,    exponentials,   random_bits,
+    .linear = linear,
+    .integer_linear = integer_linear,
+    .fp8_linear = fp8_linear,
+    .rms_norm = rms_norm,
+    .layer_norm = layer_norm,
+    .rms_norm_heads = rms_norm_heads,
+    .gelu = gelu,
+    .gated_silu = gated_silu,
+    .rotate_and_store = rotate_and_store,
+    .attend = attend,
+    .quantize = quantize,
+    .maximum = maximum,
+    .exponentials = exponentials,
+    .random_bits = random_bits,
 };
 
 }  // namespace draftline

@@ -1,0 +1,100 @@
+"""Downloads, from a stand-in for the hub on loopback."""
+
+import hashlib
+import json
+import os
+import socket
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from urllib.parse import urlsplit
+
+import pytest
+from huggingface_hub import constants, hf_api
+
+from draftline_engine import LoadError
+from draftline_engine.models import hub
+from draftline_engine.models.hub import ModelFiles
+
+OLD, NEW = "a" * 40, "b" * 40
+FILES = ("config.json", "model.safetensors")
+
+
+class Hub(BaseHTTPRequestHandler):
+    """Each file holds its name and its commit."""
+
+    def do_GET(self):
+        self.wfile.write(self.do_HEAD())
+
+    def do_HEAD(self):
+        parts = urlsplit(self.path).path.split("/")
+        commit = next((part for part in parts if part in (OLD, NEW)), self.server.main)
+        if "resolve" in parts:
+            body = f"{parts[-1]} {commit}"
+        elif "tree" in parts:
+            body = json.dumps(
+                [{"type": "file", "path": f, "size": len(f) + 41, "oid": commit} for f in FILES]
+            )
+        else:
+            body = json.dumps(
+                {"id": "owner/model", "sha": commit, "siblings": [{"rfilename": f} for f in FILES]}
+            )
+        self.send_response(200)
+        self.send_header("Content-Length", str(len(body)))
+        self.send_header("X-Repo-Commit", commit)
+        self.send_header("ETag", hashlib.sha1(body.encode()).hexdigest())
+        self.end_headers()
+        return body.encode()
+
+
+@pytest.fixture
+def use(monkeypatch, tmp_path):
+    def use(port):
+        endpoint = f"http://127.0.0.1:{port}"
+        monkeypatch.setattr(constants, "ENDPOINT", endpoint)
+        monkeypatch.setattr(hf_api.api, "endpoint", endpoint)
+        template = endpoint + "/{repo_id}/resolve/{revision}/{filename}"
+        monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
+
+    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path))
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+    monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
+    return use
+
+
+@pytest.fixture
+def server(use):
+    with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
+        server.main = OLD
+        use(server.server_port)
+        threading.Thread(target=server.serve_forever, args=[0.01]).start()
+        yield server
+        server.shutdown()
+
+
+def commit_of(files):
+    return (files.fetch_weights() / "model.safetensors").read_text().split()[1]
+
+
+def test_weights_come_from_the_configs_commit_and_a_name_can_hold_a_revision(server):
+    begun = ModelFiles("owner/model")
+    server.main = NEW
+    assert commit_of(begun) == commit_of(ModelFiles(f"owner/model@{OLD}")) == OLD
+    assert commit_of(ModelFiles("owner/model")) == NEW
+
+
+def test_a_cached_model_starts_though_the_hub_is_silent(server, use, monkeypatch):
+    commit_of(ModelFiles("owner/model"))
+    monkeypatch.setattr(hub, "ANSWER_SECONDS", 0.05)
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        use(silent.getsockname()[1])
+        assert commit_of(ModelFiles("owner/model")) == OLD
+        with pytest.raises(LoadError, match=r"owner/other .*timed out.*the network"):
+            ModelFiles("owner/other")
+
+
+def test_a_download_that_was_killed_is_finished_and_its_parts_are_removed(server):
+    files = ModelFiles("owner/model")
+    abandoned, live = (files.folder.parents[1] / f"blobs/{name}.incomplete" for name in ("old", "new"))
+    abandoned.touch(), live.touch()
+    os.utime(abandoned, (0, 0))
+    assert (commit_of(files), abandoned.exists(), live.exists()) == (OLD, False, True)

@@ -1,0 +1,79 @@
+"""Installs into clean environments outside the checkout. Only `make install-check` runs this."""
+
+import os
+import re
+import subprocess
+import sys
+import tomllib
+from pathlib import Path
+
+import pytest
+
+from support.checkpoints import SMOL_135M
+from support.servers import serving
+
+ROOT = Path(__file__).parents[2]
+PACKAGES = ("draftline", "draftline_engine", "draftline_kernels", "draftline_server")
+QUICK_TESTS = [
+    *(f"tests/{folder}" for folder in ("kernels", "engine", "server", "triton/test_small_kernels.py")),
+    *(
+        f"--ignore=tests/{name}.py"
+        for name in ("engine/test_same_tokens", "engine/test_auto", "server/test_ranks")
+    ),
+    "-k=not smollm2",
+]
+
+pytestmark = pytest.mark.timeout(1800)
+
+
+def run(*command, **options):
+    done = subprocess.run(list(map(str, command)), capture_output=True, text=True, **options)
+    assert done.returncode == 0, done.stdout[-8000:] + done.stderr[-4000:]
+    return done.stdout
+
+
+def install(folder, *arguments, **options):
+    run(sys.executable, "-m", "venv", folder)
+    run(folder / "bin/pip", "install", "--no-compile", *arguments, cwd=folder, **options)
+
+
+@pytest.fixture(scope="module")
+def built(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("dist")
+    run(sys.executable, "-m", "build", "--sdist", "--wheel", "--outdir", folder, ROOT)
+    return folder
+
+
+@pytest.mark.parametrize("source", ["*.whl", "*.tar.gz", "git"])
+def test_it_installs_and_serves(source, request, tmp_path):
+    """The git URL installs the last commit."""
+    what = f"git+file://{ROOT}" if source == "git" else next(request.getfixturevalue("built").glob(source))
+    install(tmp_path, "--constraint", ROOT / "constraints.txt", what)
+    (site,) = tmp_path.glob("lib/*/site-packages")
+    assert all((site / package / "py.typed").exists() for package in PACKAGES)
+    contract = "draftline/v1/inference.proto"
+    assert (site / contract).read_text() == (ROOT / "protos" / contract).read_text()
+
+    program = tmp_path / "bin/draftline"
+    with serving(SMOL_135M, "--kv-blocks", 64, program=program) as server:
+        assert server.wait_for("ready")["backend"].startswith("cpu")
+        question = "What is the capital of France?"
+        assert "Paris" in run(program, "generate", question, "--address", server.address, cwd=tmp_path)
+
+
+def test_the_lowest_versions_pass_the_quick_tests(tmp_path):
+    manifest = tomllib.loads((ROOT / "pyproject.toml").read_text())
+    project = manifest["project"]
+    needs = [*manifest["build-system"]["requires"], *project["dependencies"]]
+    needs += project["optional-dependencies"]["tracing"]
+    (lowest := tmp_path / "lowest.txt").write_text("\n".join(need.replace(">=", "==") for need in needs))
+    # As variables they reach the build's own environment too.
+    variables = os.environ | dict.fromkeys(["PIP_CONSTRAINT", "PIP_BUILD_CONSTRAINT"], str(lowest))
+    tools = re.findall(
+        r"^(?!#|grpcio|grafana|mypy|ruff|types-|import).+",
+        (ROOT / "requirements-dev.txt").read_text(),
+        re.MULTILINE,
+    )
+    install(tmp_path / "venv", f"{ROOT}[tracing]", *tools, env=variables)
+    passive = os.environ | {"OMP_WAIT_POLICY": "passive"}
+    print(run(tmp_path / "venv/bin/pytest", "-q", "--numprocesses=auto", *QUICK_TESTS, cwd=ROOT, env=passive))

@@ -1,0 +1,144 @@
+"""The C++ core checks every size and index. `make native-check` runs this under the sanitizers too."""
+
+from contextlib import suppress
+
+import numpy as np
+import pytest
+
+from draftline_kernels import Routing
+from draftline_kernels.cpu import _native
+
+REFUSALS = (ValueError, TypeError)
+ABSURD = [-(2**63), -(2**31), -1, 2**31 - 1, 2**63 - 1]
+STEP = {
+    "token_ids": [3, 4],
+    "positions": [0, 1],
+    "slots": [16, 17],
+    "visible": [1, 1],
+    "masks": np.array([0, 1], np.uint64),
+    "row_starts": [0, 2],
+    "lengths": [2],
+    "block_tables": [[1]],
+    "output_rows": [1],
+}
+
+
+def floats(*size):
+    return np.ones(size, np.float32)
+
+
+def rows(buffer, width):
+    return buffer, width, False
+
+
+def calls():
+    """Each operation with arguments that it takes."""
+    matrix, gate_up, down = (_native.Matrix(*size, 8, 0) for size in [(1, 20, 12), (4, 6, 12), (4, 12, 3)])
+    x, other, y = (rows(buffer, 12) for buffer in range(3))
+    return {
+        "embed": (matrix, False, y),
+        "linear": (x, matrix, floats(20), rows(2, 20)),
+        "rms_norm": (x, other, floats(12), 0.1, y),
+        "rms_norm_heads": (x, floats(12), 6, 0.1),
+        "layer_norm": (x, other, floats(12), floats(12), 0.1, y),
+        "route": (rows(0, 4), floats(4), Routing(1, 2, 1, True, 1.0, 1), rows(2, 5)),
+        "mix_experts": (x, rows(1, 4), gate_up, down, (rows(3, 12), rows(4, 12)), y),
+        "gelu": (x, y),
+        "gated_silu": (x, rows(2, 6)),
+        "rotate_and_store": (rows(0, 24), 0, floats(2, 2, 3), y),
+        "attend": (x, 0, 0.5, y),
+        "outputs": (x, (2, 12, True)),
+        "columns": (x, 2, rows(2, 10)),
+        "join": (x, other, 2, rows(2, 24)),
+    }
+
+
+def variations(value):
+    """The value with one number or one length changed, and whether that number is absurd."""
+    if type(value) is int:
+        yield from ((number, number in ABSURD) for number in [*ABSURD, 0, value - 1, value + 1, 40 * value])
+    elif isinstance(value, np.ndarray):
+        yield from ((np.delete(value, 0, axis), False) for axis in range(value.ndim))
+    elif isinstance(value, tuple):
+        for index, part in enumerate(value):
+            for changed, is_absurd in variations(part):
+                yield (*value[:index], changed, *value[index + 1 :]), is_absurd
+
+
+def assert_checked(call, arguments):
+    """What is not refused must run, which a crash or a sanitizer would object to."""
+    call(*arguments)
+    for changed, is_absurd in variations(arguments):
+        with pytest.raises(REFUSALS) if is_absurd else suppress(*REFUSALS):
+            call(*changed)
+
+
+def run(program, step=STEP, result=(9, 5, False), threads=2):
+    program.embed(_native.Matrix(1, 5, 5, 16, 0), False, (9, 5, False))
+    return program.run(
+        *(np.asarray(v, getattr(v, "dtype", np.int32)) for v in step.values()), result, threads
+    )
+
+
+def new_program():
+    return _native.Program(_native.instruction_sets()[0], _native.Cache(1, 1, 6, 6, False, 2, 16))
+
+
+@pytest.mark.parametrize("name", calls())
+def test_an_operation(name):
+    def record_and_run(*arguments):
+        getattr(program := new_program(), name)(*arguments)
+        run(program)
+
+    assert_checked(record_and_run, calls()[name])
+
+
+def test_a_run():
+    assert_checked(lambda result, threads: run(new_program(), STEP, result, threads), ((9, 5, False), 2))
+
+
+@pytest.mark.parametrize(
+    ("field", "value", "complaint"),
+    [
+        ("token_ids", [3, 5], "vocabulary"),
+        ("token_ids", [-1, 3], "vocabulary"),
+        ("positions", [0, -1], "position"),
+        ("positions", [0], "number of rows"),
+        ("slots", [16, 32], "slot"),
+        ("visible", [1, 2], "length"),
+        ("visible", [0, 1], "see something"),
+        ("masks", np.array([0, 2**63], np.uint64), "length"),
+        ("lengths", [17], "shorter"),
+        ("block_tables", [[2]], "block"),
+        ("block_tables", [[1], [1]], "one block table"),
+        ("output_rows", [2], "output row"),
+        ("row_starts", [0, 3], "row_starts"),
+    ],
+)
+def test_a_bad_step_is_refused(field, value, complaint):
+    with pytest.raises(ValueError, match=complaint):
+        run(new_program(), STEP | {field: value})
+
+
+def test_sizes_whose_product_overflows_are_refused():
+    for size in (2**31, 2**62, -(2**63), 0):
+        with pytest.raises(ValueError, match="sizes"):
+            _native.Matrix(size, size, 32, 16, 0)
+        with pytest.raises(ValueError, match="sizes"):
+            _native.Cache(1, 1, 16, 16, False, size, size)
+
+
+def test_filling_and_copying():
+    plain, narrow = _native.Matrix(1, 3, 32, 4, 0), _native.Matrix(1, 3, 32, 8, 32)
+    assert_checked(plain.set, (0, np.ones((3, 32), np.uint16), "portable", 2))
+    assert_checked(narrow.set_fp8, (0, np.ones((3, 32), np.uint8), floats(3, 1), 2))
+    assert_checked(_native.Cache(1, 1, 6, 6, False, 2, 16).copy_slots, ((0, 31), (31, 0)))
+
+
+def test_sampling():
+    def sample(logits, adjustment, allowed, ranks, threads):
+        draw = (1, 0, 1.0, 3, 0.9, 0.1, adjustment, allowed)
+        _native.sample(logits, [draw] * 2, ranks, "portable", threads)
+
+    adjustment = np.array([8], np.int32), floats(1), floats(1)
+    assert_checked(sample, (floats(2, 9), adjustment, np.ones(2, np.uint8), 3, 2))

@@ -1,0 +1,70 @@
+"""Mixed traffic on loopback, and then a death in mid-stream. `make soak` runs SmolLM2-135M for 20 minutes."""
+
+import grpc
+import psutil
+import pytest
+
+from support.checkpoints import SMOL_135M
+from support.servers import context, eventually, has_ended, serving
+from support.soak import Soak, write_cases
+
+STREAMS = 128
+
+
+def assert_a_death_leaves_nothing(server, victim, count):
+    streams = [server.start(context(None, prompt="Once", ignore_eos=True)) for _ in range(count)]
+    for stream in streams:
+        next(stream)
+    first = psutil.Process(server.process.pid)
+    family = [first, *first.children(recursive=True)]
+    victim.kill()
+    for stream in streams:
+        with pytest.raises(grpc.RpcError) as caught:
+            list(stream)
+        assert caught.value.code() == grpc.StatusCode.UNAVAILABLE
+    eventually(lambda: all(map(has_ended, family)))
+
+
+@pytest.mark.timeout(2000)
+def test_a_soak(tiny, full_size, report):
+    model, seconds, cases, clients, cycle = (
+        (SMOL_135M, 1200, 120, 150, 90) if full_size else (tiny, 6, 12, 20, 3)
+    )
+    flags = ["--draft-model", model, "--draft-weights", "int4", "--weights", "int8"]
+    flags += ["--kv-blocks", 768, "--max-running", STREAMS, "--write-seconds", 30]
+    with serving(model, *flags) as server:
+        soak = Soak(server, write_cases(server, cases), clients, cycle)
+        soak.run(seconds)
+        server.wait_until_idle()
+        figures = summarize(soak, server.metrics())
+        report(figures)
+        assert "Traceback" not in server.errors
+        assert_a_death_leaves_nothing(server, server.engine_process, STREAMS if full_size else 8)
+        assert server.process.wait() == 1
+        assert "the engine process was killed" in server.errors
+    with serving(model, *flags) as server:
+        assert_a_death_leaves_nothing(server, server.process, STREAMS if full_size else 8)
+
+    assert (len(soak.tally), figures["calls that failed"], figures["active blocks"]) == (8, 0, 0)
+    if full_size:
+        assert figures["calls"] >= 5000
+        assert figures["most streams at once"] >= STREAMS
+        assert figures["resident MiB at the end"] <= 1.05 * figures["resident MiB once the pool was full"]
+
+
+def summarize(soak, metrics):
+    last = soak.readings[-1]
+    full = next((reading for reading in soak.readings if not reading["kv_cache_blocks.free"]), last)
+    totals = ("output_tokens", "accepted_tokens", "cached_prompt_tokens", "preemptions", "copy_on_write")
+    return {
+        **{f"times to {name}": count for name, count in soak.tally.items()},
+        **{name.replace("_", " "): round(metrics[f"{name}_total"]) for name in totals},
+        "calls": round(sum(count for name, count in metrics.items() if name.startswith("requests_total"))),
+        "calls that failed": round(metrics["requests_total.error"]),
+        "active blocks": round(metrics["kv_cache_blocks.active"]),
+        "most streams at once": round(max(reading["requests_running"] for reading in soak.readings)),
+        "seconds until the pool was full": round(full["seconds"]),
+        "resident MiB once the pool was full": full["resident"] >> 20,
+        "resident MiB at most": max(reading["resident"] for reading in soak.readings) >> 20,
+        "resident MiB at the end": last["resident"] >> 20,
+    }

@@ -1,0 +1,167 @@
+"""A crowd of clients, well behaved and not, each of which checks every token against the plain answer."""
+
+import copy
+import json
+import math
+import random
+import subprocess
+import threading
+import time
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+from typing import NamedTuple
+
+import grpc
+import psutil
+
+from draftline.v1 import inference_pb2 as pb
+from draftline_server.cli.prompt_set import BUILT_IN, PromptSet
+from support.schemas import WEATHER
+from support.servers import DRAFTLINE, answer, context, ids, text
+
+SAMPLINGS = [
+    {"temperature": 0},
+    {"temperature": 0, "repetition_penalty": 1.2, "stop": [".", "\n"]},
+    {"temperature": 0.8, "top_p": 0.9, "logprobs": 3},
+    {"temperature": 1.1, "top_k": 40, "frequency_penalty": 0.5},
+    {"temperature": 0.7, "json_schema": json.dumps(WEATHER)},
+    {"temperature": 1, "regex": "[A-Za-z ]{5,40}[.]"},
+]
+INVALID = [
+    context(),
+    context(prompt_tokens=[-1]),
+    context(prompt="a", temperature=math.nan),
+    context(prompt="a", json_schema='{"type": "text"}'),
+    context(prompt="a", stop=["x"] * 10_000),
+    context(prompt="word " * 20_000),
+]
+SALTS = 8  # So that some prompts are cached, and others push them out.
+QUIET_CLIENTS = 3  # Under `auto` only a small batch gets trees.
+LOST_PATIENCE = (grpc.StatusCode.CANCELLED, grpc.StatusCode.DEADLINE_EXCEEDED)
+
+
+class Case(NamedTuple):
+    context: pb.InferenceSessionContext
+    plain: list
+
+
+def write_cases(server, count):
+    """Some have a long system prompt in common."""
+    prompts, cases = PromptSet(BUILT_IN), []
+    questions = [question for question in prompts.mixed() if len(question) < 300]
+    for index in range(count):
+        turns = [("system", prompts.background()[:600])] * (index % 7 == 0)
+        turns.append(("user", questions[index % len(questions)]))
+        messages = [pb.PromptMessage(role=role, content=content) for role, content in turns]
+        sampling = SAMPLINGS[index % len(SAMPLINGS)]
+        given = context(8 + index * 7 % 32, messages=messages, seed=index, **sampling)
+        cases.append(Case(given, server.plain(given)))
+    return cases
+
+
+class Soak:
+    """The clients all call for two thirds of each cycle, and then only a few do."""
+
+    def __init__(self, server, cases, clients, cycle_seconds):
+        self.tally = Counter()
+        self.readings = []  # The metrics, and the resident bytes of the server and the engine.
+        self._server, self._cases, self._clients = server, cases, clients
+        self._cycle_seconds = cycle_seconds
+        self._is_over, self._lock = threading.Event(), threading.Lock()
+        self._is_crowded = True
+
+    def run(self, seconds):
+        start, processes = (
+            time.monotonic(),
+            [psutil.Process(self._server.process.pid), self._server.engine_process],
+        )
+        with ThreadPoolExecutor(self._clients) as pool:
+            clients = [pool.submit(self._client, index) for index in range(self._clients)]
+            try:
+                while (elapsed := time.monotonic() - start) < seconds and not self._is_over.wait(0.25):
+                    self._is_crowded = elapsed / self._cycle_seconds % 1 < 2 / 3
+                    resident = sum(process.memory_info().rss for process in processes)
+                    self.readings.append(self._server.metrics() | {"resident": resident, "seconds": elapsed})
+            finally:
+                self._is_over.set()
+            for client in clients:
+                client.result()
+
+    def _client(self, index):
+        chance = random.Random(index)
+        weights = {
+            self._stream: 50,
+            self._resume: 8,
+            self._verify: 8,
+            self._cancel: 10,
+            self._run_out_of_time: 8,
+            self._send_nonsense: 10,
+            self._stop_reading: 0.5,
+            self._get_killed: 0.5,
+        }
+        # The first clients start with one behaviour each, so that a short soak has them all.
+        behaviour = list(weights)[index] if index < len(weights) else self._stream
+        try:
+            while not self._is_over.is_set():
+                if index >= QUIET_CLIENTS and not self._is_crowded:
+                    self._is_over.wait(0.25)
+                    continue
+                given = copy.copy((case := chance.choice(self._cases)).context)
+                given.cache_salt = str(chance.randrange(SALTS))
+                behaviour(given, case.plain, chance)
+                with self._lock:
+                    self.tally[behaviour.__name__.strip("_").replace("_", " ")] += 1
+                behaviour = chance.choices(list(weights), list(weights.values()))[0]
+        finally:
+            self._is_over.set()
+
+    def _stream(self, given, plain, _):
+        assert answer(self._server.stream(given)) == answer(plain)
+
+    def _resume(self, given, plain, chance):
+        cut = chance.randrange(len(plain))
+        given.generated_tokens.extend(ids(plain[:cut]))
+        assert answer(self._server.stream(given)) == answer(plain[cut:])
+
+    def _verify(self, given, plain, chance):
+        stub = self._server.stub
+        tree = stub.ProposeDraftCandidates(pb.ProposeDraftCandidatesRequest(context=given, lookahead_k=3))
+        result = stub.VerifyCandidates(pb.VerifyCandidatesRequest(context=given, candidates=tree))
+        tokens = [*result.accepted_tokens, *[result.corrected_token] * result.HasField("corrected_token")]
+        assert (tokens, result.text) == (ids(plain[: len(tokens)]), text(plain[: len(tokens)]))
+        assert tokens
+
+    def _cancel(self, given, plain, chance):
+        stream, count = self._server.start(given), chance.randrange(len(plain))
+        chunks = [next(stream) for _ in range(count)]
+        time.sleep(0 if count else chance.random())  # In the queue, or in its prompt.
+        stream.cancel()
+        assert answer(chunks) == answer(plain[:count])
+
+    def _run_out_of_time(self, given, plain, chance):
+        chunks = []
+        try:
+            chunks += self._server.start(given, timeout=10 ** chance.uniform(-3, 1))
+        except grpc.RpcError as error:
+            if error.code() not in LOST_PATIENCE:
+                raise
+        assert answer(chunks) == answer(plain[: len(chunks)])
+
+    def _send_nonsense(self, _given, _plain, chance):
+        assert self._server.start(chance.choice(INVALID)).code() == grpc.StatusCode.INVALID_ARGUMENT
+
+    def _stop_reading(self, given, plain, chance):
+        """It asks for enough to fill its window."""
+        long = context(400, given.cache_salt, prompt="Once", logprobs=20, ignore_eos=True)
+        with self._server.stalling(long) as stream:
+            next(stream)
+            self._stream(given, plain, chance)
+            self._is_over.wait(chance.uniform(0, self._cycle_seconds))
+
+    def _get_killed(self, _given, _plain, _chance):
+        command = [DRAFTLINE, "generate", "--raw", "Once upon a time", "--address", self._server.address]
+        with subprocess.Popen(command, stdout=subprocess.PIPE) as client:
+            try:
+                assert client.stdout.read(1)
+            finally:
+                client.kill()
