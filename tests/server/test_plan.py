@@ -2,13 +2,17 @@ import json
 import subprocess
 import sys
 
+import psutil
 import pytest
 
 from draftline_engine import EngineSettings
 from draftline_engine.planning import plan
+from draftline_kernels import create_backend
 from draftline_server.cli.main import main
+from gpu.spans import span_after
 from support.architectures import store_as_fp8, write_small
 from support.checkpoints import SMOL_135M
+from support.operations import linear, paged
 from support.published import write_config
 
 # For each model: how far private memory grows as it loads, and then as every slot of its cache is written.
@@ -43,6 +47,21 @@ def test_the_plan_matches_measured_memory(tiny, tmp_path):
         tokenizer = 30e6 if settings["model"] == SMOL_135M else 0
         assert weights - tokenizer == pytest.approx(planned.weights, rel=0.1)
         assert cache == pytest.approx(planned.block * settings["kv_blocks"], rel=0.1)
+
+
+def test_the_memory_of_one_large_step_is_given_back():
+    backend, process = create_backend("cpu"), psutil.Process()
+    model = paged(backend, linear(backend, 16, 50_000), blocks=600)
+
+    def resident_after(steps, rows):
+        for _ in range(steps):
+            spans = [span_after(model.pool, 0, 0, 1) for _ in range(rows)]
+            model.forward(spans)
+            for span in spans:
+                span.table.release()
+        return process.memory_info().rss
+
+    assert resident_after(1, rows=500) - resident_after(70, rows=1) > 0.9 * 500 * 50_000 * 4
 
 
 def test_plan_needs_only_configs_and_refuses_what_serve_would(tmp_path, capsys):

@@ -6,7 +6,7 @@ import pytest
 
 from support.checkpoints import SMOL_135M
 from support.servers import context, eventually, has_ended, serving
-from support.soak import Soak, write_cases
+from support.soak import Soak, fill_the_drafters_pool, write_cases
 
 STREAMS = 128
 
@@ -28,11 +28,12 @@ def assert_a_death_leaves_nothing(server, victim, count):
 @pytest.mark.timeout(2000)
 def test_a_soak(tiny, full_size, report):
     model, seconds, cases, clients, cycle = (
-        (SMOL_135M, 1200, 120, 150, 90) if full_size else (tiny, 6, 12, 20, 3)
+        (SMOL_135M, 1200, 120, 180, 90) if full_size else (tiny, 6, 12, 20, 3)
     )
     flags = ["--draft-model", model, "--draft-weights", "int4", "--weights", "int8"]
     flags += ["--kv-blocks", 768, "--max-running", STREAMS, "--write-seconds", 30]
     with serving(model, *flags) as server:
+        fill_the_drafters_pool(server)
         soak = Soak(server, write_cases(server, cases), clients, cycle)
         soak.run(seconds)
         server.wait_until_idle()

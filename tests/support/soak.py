@@ -59,6 +59,13 @@ def write_cases(server, count):
     return cases
 
 
+def fill_the_drafters_pool(server):
+    """It has no metric, and fills far later than the target's. A proposal uses no other."""
+    for index in range(server.stub.GetModelInfo(pb.GetModelInfoRequest()).limits.cache_tokens // 256):
+        given = context(salt=f"filling {index}", prompt_tokens=[5] * 256)
+        server.stub.ProposeDraftCandidates(pb.ProposeDraftCandidatesRequest(context=given, lookahead_k=1))
+
+
 class Soak:
     """The clients all call for two thirds of each cycle, and then only a few do."""
 

@@ -46,8 +46,8 @@ struct BoundProgram : Program {
 
 auto array_of(const Program& program, View x) {
   const auto [rows, storage] = program.result(x);
-  const nb::capsule owner(new Program::Storage(storage),
-                          [](void* held) noexcept { delete static_cast<Program::Storage*>(held); });
+  const nb::capsule owner(new Room::Storage(storage),
+                          [](void* held) noexcept { delete static_cast<Room::Storage*>(held); });
   return nb::ndarray<nb::numpy, float>(rows.data, {std::size_t(rows.count), std::size_t(rows.width)}, owner,
                                        {rows.stride, 1});
 }

@@ -11,12 +11,6 @@ namespace {
 
 constexpr Index kMostBuffers = 1024, kMostWidth = 1 << 24;
 
-// Untouched pages are free, so growing in big strides costs nothing. It would hide an overrun, though.
-void reserve(Program::Storage& storage, Index floats) {
-  if (!storage || storage->size() < floats)
-    storage = std::make_shared<Pages<float>>((kIsSanitized ? 1 : 2) * floats);
-}
-
 }  // namespace
 
 void Program::embed(const Matrix& table, bool by_position, View y) {
@@ -107,7 +101,7 @@ void Program::attend(View queries, Index layer, float scale, View y) {
   require(y.width == query_heads(queries) * cache.value_width, "attend: the result does not fit the cache");
   require(scale > 0, "attend: the scale must be positive");
   record({queries, y}, [=, this] {
-    float* scratch = scratch_->data() + omp_get_thread_num() * scratch_per_thread_;
+    float* scratch = scratch_.data() + omp_get_thread_num() * scratch_per_thread_;
     kernels_.attend(plan_, rows(queries), cache, scale, rows(y), scratch);
   });
 }
@@ -171,13 +165,13 @@ void Program::run(const Step& step, int threads) {
   }
 }
 
-std::pair<Rows, Program::Storage> Program::result(View view) const {
+std::pair<Rows, Room::Storage> Program::result(View view) const {
   require(within(view.buffer, std::ssize(buffers_)), "the program has no such buffer");
   const Buffer& buffer = buffers_[view.buffer];
-  require(buffer.storage && view.width > 0 &&
+  require(buffer.room.storage() && view.width > 0 &&
               Rows::stride_for(view.width) <= (view.outputs_only ? buffer.output_stride : buffer.row_stride),
           "the program wrote no such view");
-  return {rows(view), buffer.storage};
+  return {rows(view), buffer.room.storage()};
 }
 
 void Program::require_same_rows(View x, View y) {
@@ -190,7 +184,7 @@ void Program::make_scratch_for(const Matrix& weight) {
 
 void Program::multiply(Rows x, const Panels& weight, const float* bias, Rows y) const {
   const auto narrow = weight.fp8_group > 0 ? kernels_.fp8_linear : kernels_.integer_linear;
-  (weight.bits == 16 ? kernels_.linear : narrow)(x, weight, bias, y, scratch_->data());
+  (weight.bits == 16 ? kernels_.linear : narrow)(x, weight, bias, y, scratch_.data());
 }
 
 void Program::record(std::initializer_list<View> views, std::function<void()> call) {
@@ -213,18 +207,18 @@ Index Program::query_heads(View queries) const {
 }
 
 Rows Program::rows(View view) const {
-  return {buffers_[view.buffer].storage->data(), view.outputs_only ? output_count_ : row_count_, view.width,
+  return {buffers_[view.buffer].room.data(), view.outputs_only ? output_count_ : row_count_, view.width,
           Rows::stride_for(view.width)};
 }
 
 void Program::make_room(int threads) {
   for (Buffer& buffer : buffers_) {
-    reserve(buffer.storage, std::max(row_count_ * buffer.row_stride, output_count_ * buffer.output_stride));
+    buffer.room.make_for(std::max(row_count_ * buffer.row_stride, output_count_ * buffer.output_stride));
   }
   scratch_per_thread_ =
       attention_scratch(plan_.longest, cache_.shape().key_room(), cache_.shape().value_room());
-  reserve(scratch_,
-          std::max(threads * scratch_per_thread_, std::max(row_count_, output_count_) * widest_input_));
+  scratch_.make_for(
+      std::max(threads * scratch_per_thread_, std::max(row_count_, output_count_) * widest_input_));
 }
 
 }  // namespace draftline

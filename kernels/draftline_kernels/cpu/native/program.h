@@ -3,11 +3,11 @@
 
 #include <array>
 #include <functional>
-#include <memory>
 #include <optional>
 
 #include "matrix.h"
 #include "plan.h"
+#include "room.h"
 
 namespace draftline {
 
@@ -29,7 +29,6 @@ struct Routing {
 class Program {
  public:
   using Floats = std::span<const float>;
-  using Storage = std::shared_ptr<Pages<float>>;
 
   Program(const Kernels& kernels, const Cache& cache) : kernels_(kernels), cache_(cache), planner_(cache) {}
 
@@ -58,12 +57,12 @@ class Program {
   void run(const Step& step, int threads);
 
   // What the last run left in a view, and the memory under it.
-  std::pair<Rows, Storage> result(View view) const;
+  std::pair<Rows, Room::Storage> result(View view) const;
 
  private:
   struct Buffer {
     Index row_stride = 0, output_stride = 0;  // The widest use with all rows, and with output rows.
-    Storage storage;
+    Room room;
   };
 
   // The calls between two pauses.
@@ -90,7 +89,7 @@ class Program {
   Planner planner_;
   StepPlan plan_{};
   Index row_count_ = 0, output_count_ = 0, scratch_per_thread_ = 0;
-  Storage scratch_;
+  Room scratch_;
 };
 
 }  // namespace draftline
