@@ -1,16 +1,15 @@
-"""Admits calls, and accounts for each inference call when it ends."""
+"""Admits inference calls, and accounts for each when it ends."""
 
 import asyncio
 import logging
 import time
-from collections.abc import AsyncIterator, Callable, Iterator
-from contextlib import asynccontextmanager, contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 
 from draftline.v1 import inference_pb2 as pb
 from draftline_engine import Update
 from draftline_server.errors import Overloaded
 from draftline_server.metrics import Metrics
-from draftline_server.settings import MAX_TEXT_CALLS
 from draftline_server.statuses import Caller, refusal_for
 
 LOGGED_LABEL_LENGTH = 1024
@@ -105,22 +104,3 @@ class Calls:
         log.info("request", extra={"fields": fields | {"seconds": round(seconds, 3)} | usage})
         if self._trace:
             self._trace(call)
-
-
-class TextCalls:
-    """Tokenize and Detokenize take turns, so that a flood of them leaves threads for the streams' prompts."""
-
-    def __init__(self) -> None:
-        self._open = 0
-        self._turns = asyncio.Semaphore(2)
-
-    @asynccontextmanager
-    async def admit(self) -> AsyncIterator[None]:
-        if self._open >= MAX_TEXT_CALLS:
-            raise Overloaded(f"the queue is full, with {MAX_TEXT_CALLS} calls to tokenize or detokenize")
-        self._open += 1
-        try:
-            async with self._turns:
-                yield
-        finally:
-            self._open -= 1

@@ -2,8 +2,9 @@
 
 import asyncio
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any, Literal
 
 from google.protobuf.message import Message as ProtoMessage
@@ -24,7 +25,10 @@ from draftline_engine import (
 from draftline_engine.errors import TooManyTokens
 from draftline_engine.limits import check_count
 from draftline_server.tenants import scoped_salt
+from draftline_server.text_calls import TextCalls
 from draftline_server.wire import Add, Propose
+
+Encode = Callable[[], list[int]]  # The slow part, for a thread, once the sizes have passed.
 
 PROMPT_FIELDS = ("prompt", "prompt_tokens", "messages")
 TOOL_MODES: dict[int, Literal["auto", "none", "required"]] = {
@@ -39,6 +43,7 @@ class Door:
     def __init__(self, tokenizer: Tokenizer, limits: Limits) -> None:
         self._tokenizer = tokenizer
         self._limits = limits
+        self._text_calls = TextCalls()
 
     async def stream(self, request: pb.StreamInferenceRequest, tenant: str) -> Add:
         return Add(await self._request(request.context, tenant))
@@ -62,14 +67,16 @@ class Door:
             raise InvalidRequest("text and messages are both set: set one")
         tools = self._tools(request, ToolChoice())
         if request.messages:
-            return await self._encode_chat(request.messages, tools)
-        return await self._encode("text", request.text)
+            return await self._text_calls.run(self._chat_job(request.messages, tools))
+        return await self._text_calls.run(self._text_job("text", request.text))
 
     async def detokenize(self, request: pb.DetokenizeRequest) -> str:
         check_count("token_ids", request.token_ids, self._limits.max_prompt_bytes)
         token_ids = list(request.token_ids)
         self._limits.check_token_ids("token_ids", token_ids)
-        return await asyncio.to_thread(self._tokenizer.decode, token_ids, request.keep_special_tokens)
+        return await self._text_calls.run(
+            partial(self._tokenizer.decode, token_ids, request.keep_special_tokens)
+        )
 
     async def _request(
         self, context: pb.InferenceSessionContext, tenant: str, default_seed: int | None = None
@@ -89,10 +96,10 @@ class Door:
         prompt: Sequence[int] = context.prompt_tokens
         try:
             if context.prompt:
-                prompt = await self._encode("prompt", context.prompt, self._limits.room)
+                prompt = await asyncio.to_thread(self._text_job("prompt", context.prompt, self._limits.room))
             elif context.messages:
                 shown = [] if choice.mode == "none" else tools
-                prompt = await self._encode_chat(context.messages, shown, self._limits.room)
+                prompt = await asyncio.to_thread(self._chat_job(context.messages, shown, self._limits.room))
         except TooManyTokens:
             raise self._limits.prompt_refusal(given[0], "more") from None
 
@@ -151,13 +158,13 @@ class Door:
         self._limits.check_tools(tools, choice)
         return tools
 
-    async def _encode(self, field: str, text: str, most: int = sys.maxsize) -> list[int]:
+    def _text_job(self, field: str, text: str, most: int = sys.maxsize) -> Encode:
         self._limits.check_text(field, text)
-        return await asyncio.to_thread(self._tokenizer.encode, text, most)
+        return partial(self._tokenizer.encode, text, most)
 
-    async def _encode_chat(
+    def _chat_job(
         self, given: Sequence[pb.PromptMessage], tools: Sequence[Tool], most: int = sys.maxsize
-    ) -> list[int]:
+    ) -> Encode:
         check_count("messages", given, self._limits.max_messages)
         if (calls := sum(len(message.tool_calls) for message in given)) > self._limits.max_messages:
             raise InvalidRequest(
@@ -165,7 +172,7 @@ class Door:
             )
         messages = list(map(_message, given))
         self._limits.check_messages(messages)
-        return await asyncio.to_thread(self._tokenizer.encode_chat, messages, tools, most)
+        return partial(self._tokenizer.encode_chat, messages, tools, most)
 
 
 def _message(given: pb.PromptMessage) -> Message:

@@ -14,6 +14,9 @@ CHANNEL_OPTIONS = {
     # Otherwise a second server binds a busy port without a word, and takes half of its calls.
     "grpc.so_reuseport": 0,
     "grpc.max_receive_message_length": MAX_REQUEST_BYTES,
+    # In a burst, gRPC would cancel the calls past its first thousand before we could admit or refuse them.
+    "grpc.server.max_pending_requests": 100_000,
+    "grpc.server.max_pending_requests_hard_limit": 100_000,
     # Clients may ping through a long wait in the queue, or with no call open.
     "grpc.http2.min_ping_interval_without_data_ms": 1000,
     "grpc.keepalive_permit_without_calls": 1,

@@ -6,7 +6,8 @@ from importlib.metadata import version
 
 from draftline.v1 import inference_pb2 as pb
 from draftline_engine import Candidates, Ending, Token, Update
-from draftline_server.settings import MAX_REQUEST_BYTES, MAX_TEXT_CALLS, ServerSettings
+from draftline_server.settings import MAX_REQUEST_BYTES, ServerSettings
+from draftline_server.text_calls import MAX_TEXT_CALLS
 from draftline_server.wire import Loaded
 
 FINISH_REASONS: dict[Ending | None, pb.FinishReason.ValueType] = {

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from draftline.v1 import inference_pb2 as pb
 from draftline_engine import Token
 from draftline_server import replies
-from draftline_server.calls import Calls, TextCalls
+from draftline_server.calls import Calls
 from draftline_server.door import Door
 from draftline_server.engine_client import EngineClient
 from draftline_server.errors import Unavailable
@@ -20,7 +20,6 @@ class Servicer:
     def __init__(self, engine: EngineClient, calls: Calls, write_seconds: int) -> None:
         self._engine = engine
         self._calls = calls
-        self._text_calls = TextCalls()
         self._write_seconds = write_seconds
         self._door_or_reason: Door | str = "the server is loading its models"
         self._info = pb.ModelInfo()
@@ -86,12 +85,10 @@ class Servicer:
             return replies.verification_result(candidates, tokens, call.last)
 
     async def Tokenize(self, request: pb.TokenizeRequest, caller: Caller) -> pb.TokenizeResponse:
-        async with self._text_calls.admit():
-            return pb.TokenizeResponse(token_ids=await self._door().tokenize(request))
+        return pb.TokenizeResponse(token_ids=await self._door().tokenize(request))
 
     async def Detokenize(self, request: pb.DetokenizeRequest, caller: Caller) -> pb.DetokenizeResponse:
-        async with self._text_calls.admit():
-            return pb.DetokenizeResponse(text=await self._door().detokenize(request))
+        return pb.DetokenizeResponse(text=await self._door().detokenize(request))
 
     async def GetModelInfo(self, request: pb.GetModelInfoRequest, caller: Caller) -> pb.ModelInfo:
         self._door()

@@ -9,7 +9,6 @@ from draftline_engine import EngineSettings
 
 SERVICE = pb.DESCRIPTOR.services_by_name["InferenceService"]
 MAX_REQUEST_BYTES = 8 * 2**20
-MAX_TEXT_CALLS = 256  # Of Tokenize and Detokenize, running or waiting.
 
 
 class Address(NamedTuple):
@@ -19,7 +18,7 @@ class Address(NamedTuple):
     @classmethod
     def parse(cls, text: str) -> "Address":
         host, colon, port = text.rpartition(":")
-        if not (colon and port.isdecimal() and int(port) < 2**16):
+        if "/" in host or not (colon and port.isdecimal() and int(port) < 2**16):
             raise ValueError("must be HOST:PORT")
         return cls(host.strip("[]") or "0.0.0.0", int(port))
 

@@ -8,7 +8,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from draftline_engine import Ending, LoadError
+from draftline_engine import Ending, LoadError, Message
 from draftline_kernels import Backend
 from support.architectures import LONGROPE
 from support.checkpoints import edit, write_model
@@ -57,6 +57,26 @@ def test_a_truncated_side_file_is_named_with_the_remedy(folder, name):
     assert f"delete {folder / name} and download" in refusal(folder)
 
 
+def test_a_download_that_was_cut_short_in_other_ways(folder):
+    file = folder / "model.safetensors"
+    file.write_bytes(file.read_bytes()[:-9000] + bytes(9000))
+    assert "all zeros" in refusal(folder)
+    (folder / "tokenizer.json").unlink()
+    edit(folder / "tokenizer_config.json", tokenizer_class="GPT2Tokenizer")
+    assert "no vocabulary" in refusal(folder)
+
+
+def test_a_byte_order_mark_is_dropped_or_named(folder):
+    def mark(name):
+        (folder / name).write_text((folder / name).read_text(), "utf-8-sig")
+
+    mark("chat_template.jinja")
+    assert engine_for(str(folder)).tokenizer.render([Message("user", "a")]).startswith("<|im_start|>")
+    for name in ("tokenizer_config.json", "config.json"):
+        mark(name)
+        assert f"/{name} starts with a byte-order mark" in refusal(folder)
+
+
 def test_an_end_of_sequence_that_is_no_id_is_named(folder):
     edit(folder / "generation_config.json", eos_token_id=[2, "<|im_end|>"])
     assert "eos_token_id" in refusal(folder)
@@ -92,7 +112,8 @@ def test_a_models_code_is_never_run_and_its_pickles_are_never_loaded(folder, tmp
 
 
 def test_a_folder_that_is_not_there(tmp_path):
-    assert "there is no folder" in refusal(tmp_path / "absent")
+    for name in (tmp_path / "absent", tmp_path / ("x" * 300), "~nobody-at-all/model"):
+        assert "there is no folder" in refusal(name)
 
 
 @pytest.mark.parametrize(

@@ -87,6 +87,7 @@ def test_a_prompt_file_survives_the_way_it_was_saved(tmp_path, encoding):
         ("", "holds no prompt"),
         ('{"prompt": "a"}\nprompt,task', "line 2"),
         ('{"prompt": 5}', "line 1"),
+        ('{"prompt": ""}', "line 1"),
         ('{"task": "qa", "prompt": "a"}', "17 prompts of the task math_reasoning"),
     ],
 )

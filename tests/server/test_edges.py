@@ -155,27 +155,39 @@ def test_an_answer_outgrows_the_drafters_window_and_holds_no_padding(server):
     assert (len(chunks), max(ids(chunks)) < VOCABULARY) == (260, True)
 
 
-def test_a_cancel_ends_one_request_whether_it_waits_or_runs_and_whatever_its_session(server):
-    given = context(900, prompt="the", session_id="one session", **GREEDY)
-    plain, before = answer(server.plain(given)), server.metrics()
-    kept, running = server.start(given), server.start(given)
-    first, _ = next(kept), next(running)
+def test_a_cancel_and_a_deadline_stop_the_work_of_running_and_waiting_requests(server):
+    given, before = context(2000, prompt="the", **GREEDY), server.metrics()
+
+    def given_up():
+        rise = server.rise_since(before)
+        return rise["requests_total.cancelled"] + rise["requests_total.deadline"]
+
+    running = server.start(given)
+    next(running)
     with server.engine_paused():
-        owed = server.metrics()["requests_total.deadline"] + 1
         assert server.start(given, timeout=1).code() == grpc.StatusCode.DEADLINE_EXCEEDED
         running.cancel()
-        eventually(lambda: server.metrics()["requests_total.deadline"] == owed)
-        eventually(lambda: server.metrics()["requests_total.cancelled"] > before["requests_total.cancelled"])
-    assert answer([first, *kept]) == plain
+        eventually(lambda: given_up() == 2)
+        paused = server.metrics()
     server.wait_until_idle()
-    assert server.rise_since(before)["output_tokens_total"] < 2 * 900
+    # A step takes a millisecond here, so a few may pass before the engine's other thread reads the cancel.
+    assert server.rise_since(paused)["output_tokens_total"] < 200
+
+
+def test_a_cancel_spares_another_request_of_the_same_session(server):
+    given = context(300, prompt="the", session_id="one session", **GREEDY)
+    kept, cancelled = server.start(given), server.start(given)
+    next(cancelled)
+    cancelled.cancel()
+    assert answer(kept) == answer(server.plain(given))
 
 
 def test_preempted_requests_equal_plain_and_are_counted_once(server):
-    requests = [context(1100, f"{seed}", 0, prompt="the", seed=seed, ignore_eos=True) for seed in range(2)]
+    requests = [context(1200, f"{seed}", 0, prompt="the", seed=seed, ignore_eos=True) for seed in range(2)]
     before = server.metrics()
     with server.engine_paused():
         streams = list(map(server.start, requests))
+        server.health()  # On the same connection, so the requests have come by then.
     outputs, rise = list(map(list, streams)), server.rise_since(before)
     assert rise["preemptions_total"] > 0
     for name in ("prompt_tokens", "cached_prompt_tokens", "output_tokens"):

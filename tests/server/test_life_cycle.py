@@ -172,6 +172,7 @@ def test_variables_survive_a_file_and_a_misspelt_one_is_named(monkeypatch, capsy
     [
         (["--speculation", "fixed:0"], {}, "--speculation"),
         (["--listen", "50051"], {}, "HOST:PORT"),
+        ([], {"DRAFTLINE_LISTEN": "tcp://127.0.0.1:0"}, "HOST:PORT"),
         (["--otlp-endpoint", "collector:4317"], {}, "--otlp-endpoint"),
         (["--tls-cert", "server.crt"], {}, "--tls-key"),
         (["--kv-block", "5"], {}, "--kv-block"),

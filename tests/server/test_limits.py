@@ -3,15 +3,16 @@
 import asyncio
 import json
 import re
+import threading
 from pathlib import Path
 
 import grpc
+import psutil
 import pytest
 
 from draftline.v1 import inference_pb2 as pb
-from draftline_server.calls import TextCalls
 from draftline_server.errors import Overloaded
-from draftline_server.settings import MAX_TEXT_CALLS
+from draftline_server.text_calls import MAX_TEXT_CALLS, TextCalls
 from support.servers import context
 
 API = Path(__file__).parents[2] / "docs/api.md"
@@ -81,25 +82,28 @@ def test_a_prompt_that_is_far_too_long_is_not_read_to_its_end(server):
         assert server.start(context(**prompt)).details().endswith("the context holds 8192, but has more")
 
 
-def test_a_flood_of_text_calls_takes_turns_and_is_bounded():
+def test_a_flood_of_text_calls_is_bounded_and_leaves_threads_for_prompts():
     async def flood():
-        calls, inside, may_leave = TextCalls(), [], asyncio.Event()
-
-        async def call():
-            async with calls.admit():
-                inside.append(1)
-                await may_leave.wait()
-
-        tasks = [asyncio.create_task(call()) for _ in range(MAX_TEXT_CALLS)]
-        await asyncio.sleep(0)
+        calls, may_finish = TextCalls(), threading.Event()
+        tasks = [asyncio.create_task(calls.run(may_finish.wait)) for _ in range(MAX_TEXT_CALLS)]
+        assert await asyncio.to_thread(int, "7") == 7
         with pytest.raises(Overloaded):
-            await call()
-        assert len(inside) == 2
-        may_leave.set()
+            await calls.run(int)
+        may_finish.set()
         await asyncio.gather(*tasks)
-        await call()
+        assert await calls.run(int) == 0
 
     asyncio.run(flood())
+
+
+def test_no_call_of_a_burst_is_dropped(server):
+    process = psutil.Process(server.process.pid)
+    process.suspend()
+    try:
+        calls = [server.stub.GetModelInfo.future(pb.GetModelInfoRequest()) for _ in range(2500)]
+    finally:
+        process.resume()
+    assert {call.code() for call in calls} == {grpc.StatusCode.OK}
 
 
 def test_the_docs_list_each_limit_with_its_value(limits):

@@ -49,6 +49,7 @@ def test_a_soak(tiny, full_size, report):
     assert (len(soak.tally), figures["calls that failed"], figures["active blocks"]) == (8, 0, 0)
     if full_size:
         assert figures["calls"] >= 5000
+        assert figures["seconds until the pool was full"] < seconds / 4
         assert figures["most streams at once"] >= STREAMS
         assert figures["resident MiB at the end"] <= 1.05 * figures["resident MiB once the pool was full"]
 

@@ -1,5 +1,6 @@
 """A model on disk: its config, tokenizer, generation defaults and weights."""
 
+import codecs
 import copy
 import json
 import math
@@ -136,7 +137,10 @@ class Checkpoint:
 
 def _read_json(file: Path) -> dict[str, Any]:
     try:
-        return dict(json.loads(file.read_bytes()))
+        if (contents := file.read_bytes()).startswith(codecs.BOM_UTF8):
+            # transformers reads these files too, and cannot.
+            raise LoadError(f"{file} starts with a byte-order mark: save it as UTF-8 without one")
+        return dict(json.loads(contents))
     except FileNotFoundError:
         raise LoadError(
             f"{file.parent} has no {file.name}: give a folder in the Hugging Face layout"

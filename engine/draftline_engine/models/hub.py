@@ -22,10 +22,11 @@ class ModelFiles:
     """Making one fetches all but the weights, which later come from the same commit."""
 
     def __init__(self, name: str) -> None:
-        self.folder = Path(name).expanduser()
         self._repository: str | None = None
-        if name and self.folder.is_dir():
-            return
+        with suppress(OSError, RuntimeError):  # A name that is too long, or an unknown user's home.
+            self.folder = Path(name).expanduser()
+            if name and self.folder.is_dir():
+                return
         if not (match := HUB_NAME.fullmatch(name)):
             raise LoadError(
                 f"there is no folder {name!r}: give a model's folder, or its hub name as owner/model"

@@ -49,6 +49,9 @@ class WeightFiles:
     def _read_stored(self, name: str, rows: Sequence[int] | None, columns: range | None) -> Weight:
         entry = self._entries[name]
         values = _read(entry, rows, columns)
+        if len(entry.size) == 1 and name.endswith(".weight") and not values.any():
+            # A downloader may fill a file with zeros first. Norms lie all through it, and none is zero.
+            raise damaged(entry.file, ValueError(f"{name} is all zeros"))
         if entry.dtype != FP8_TYPE or not self._fp8_block:
             return values
         codes = values.view(torch.uint8)

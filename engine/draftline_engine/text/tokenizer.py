@@ -64,7 +64,9 @@ class Tokenizer:
 
         try:
             loaded = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
-            template = loaded.get_chat_template() if loaded.chat_template else None
+            if len(loaded) <= len(loaded.added_tokens_decoder):
+                raise ValueError("it has no vocabulary")
+            template = loaded.get_chat_template().removeprefix("\ufeff") if loaded.chat_template else None
             tokenizer = cls(loaded.backend_tokenizer, template, dict(loaded.special_tokens_map))
         except TemplateSyntaxError as error:
             file = folder / "chat_template.jinja"
@@ -72,7 +74,7 @@ class Tokenizer:
         except Exception as error:
             raise LoadError(
                 f"the tokenizer in {folder} did not load ({first_line(error)}): "
-                "the folder needs the model's tokenizer.json"
+                "the folder needs the model's tokenizer.json, so finish the download"
             ) from error
         return tokenizer
 

@@ -12,7 +12,7 @@ from draftline_server.cli.flags import Parser, one_of, switch, whole_number
 
 def add_model_flags(parser: Parser) -> None:
     engine, count, flag = EngineSettings(), whole_number(1), parser.flag
-    flag("--model", str, engine.model, "the target: a hub name or a folder", "NAME")
+    flag("--model", str, engine.model, "the target: a folder, or a hub name with any @revision", "NAME")
     flag(
         "--draft-model",
         _drafter,

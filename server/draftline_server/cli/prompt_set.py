@@ -65,7 +65,8 @@ def _parse(line: str, place: str) -> tuple[str, str]:
     try:
         fields = {key.lower(): value for key, value in json.loads(line).items()}
         task, prompt = fields.get("task") or UNNAMED, fields["prompt"]
-        prompt.encode()
+        if not prompt.encode():
+            raise Fatal(f"{place} has an empty prompt: remove it")
         return task.strip().lower(), prompt
     except (ValueError, KeyError, AttributeError):
         raise Fatal(f'{place} must be one JSON object, such as {{"task": "qa", "prompt": "Why?"}}') from None
