@@ -196,7 +196,7 @@ def test_preempted_requests_equal_plain_and_are_counted_once(server):
 
 
 def test_a_reader_that_stops_for_good_loses_its_place_and_can_resume(server):
-    given, before = context(900, prompt="the", logprobs=20, **GREEDY), server.metrics()
+    given, before = context(200, prompt="the", logprobs=20, **GREEDY), server.metrics()
     with server.stalling(given) as stream:
         chunks = [next(stream)]
         assert len(server.stream(context(prompt="a", **GREEDY))) == 24

@@ -2,6 +2,8 @@
 
 import math
 import re
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 
 import grpc
 import pytest
@@ -116,12 +118,26 @@ def test_a_cancel_and_a_deadline_stop_the_work(server):
     assert server.metrics()["output_tokens_total"] - before["output_tokens_total"] < 8000
 
 
+def test_clients_that_leave_at_any_moment_put_no_error_in_the_log(server):
+    def leave(index):
+        given = [context(), context(2, prompt="a")][index % 2]
+        stream = server.start(given, timeout=0.0005 * 1.1 ** (index % 47))
+        with suppress(grpc.RpcError):
+            list(stream)
+        return stream.code()
+
+    with ThreadPoolExecutor(8) as pool:
+        assert grpc.StatusCode.DEADLINE_EXCEEDED in set(pool.map(leave, range(2000)))
+    server.wait_until_idle()
+    assert [entry for entry in server.logs if entry["level"] == "error"] == []
+
+
 def test_a_reader_that_pauses_holds_nobody_up_and_loses_nothing(server):
-    with server.stalling(context(900, prompt="the", ignore_eos=True, logprobs=20)) as stalled:
+    with server.stalling(context(200, prompt="the", ignore_eos=True, logprobs=20)) as stalled:
         next(stalled)
         assert len(server.stream(context(prompt="a", ignore_eos=True))) == 24
         server.wait_until_idle()
-        assert len(list(stalled)) == 899
+        assert len(list(stalled)) == 199
 
 
 def test_overload(tiny):

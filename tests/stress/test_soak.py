@@ -31,13 +31,12 @@ def test_a_soak(tiny, full_size, report):
         (SMOL_135M, 1200, 120, 180, 90) if full_size else (tiny, 6, 12, 20, 3)
     )
     flags = ["--draft-model", model, "--draft-weights", "int4", "--weights", "int8"]
-    flags += ["--kv-blocks", 768, "--max-running", STREAMS, "--write-seconds", 30]
+    flags += ["--kv-blocks", 448, "--max-running", STREAMS, "--max-waiting", 1024, "--write-seconds", 30]
     with serving(model, *flags) as server:
         fill_the_drafters_pool(server)
         soak = Soak(server, write_cases(server, cases), clients, cycle)
         soak.run(seconds)
-        server.wait_until_idle()
-        figures = summarize(soak, server.metrics())
+        figures = summarize(soak)
         report(figures)
         assert "Traceback" not in server.errors
         assert_a_death_leaves_nothing(server, server.engine_process, STREAMS if full_size else 8)
@@ -46,7 +45,7 @@ def test_a_soak(tiny, full_size, report):
     with serving(model, *flags) as server:
         assert_a_death_leaves_nothing(server, server.process, STREAMS if full_size else 8)
 
-    assert (len(soak.tally), figures["calls that failed"], figures["active blocks"]) == (8, 0, 0)
+    assert (len(soak.tally), figures["calls that failed"], figures["active blocks"]) == (9, 0, 0)
     if full_size:
         assert figures["calls"] >= 5000
         assert figures["seconds until the pool was full"] < seconds / 4
@@ -54,16 +53,17 @@ def test_a_soak(tiny, full_size, report):
         assert figures["resident MiB at the end"] <= 1.05 * figures["resident MiB once the pool was full"]
 
 
-def summarize(soak, metrics):
+def summarize(soak):
     last = soak.readings[-1]
     full = next((reading for reading in soak.readings if not reading["kv_cache_blocks.free"]), last)
     totals = ("output_tokens", "accepted_tokens", "cached_prompt_tokens", "preemptions", "copy_on_write")
     return {
         **{f"times to {name}": count for name, count in soak.tally.items()},
-        **{name.replace("_", " "): round(metrics[f"{name}_total"]) for name in totals},
-        "calls": round(sum(count for name, count in metrics.items() if name.startswith("requests_total"))),
-        "calls that failed": round(metrics["requests_total.error"]),
-        "active blocks": round(metrics["kv_cache_blocks.active"]),
+        **{name.replace("_", " "): round(last[f"{name}_total"]) for name in totals},
+        "calls": round(sum(count for name, count in last.items() if name.startswith("requests_total"))),
+        "calls that failed": round(last["requests_total.error"]),
+        "stalled readers that were dropped": round(last["requests_total.unavailable"]),
+        "active blocks": round(last["kv_cache_blocks.active"]),
         "most streams at once": round(max(reading["requests_running"] for reading in soak.readings)),
         "seconds until the pool was full": round(full["seconds"]),
         "resident MiB once the pool was full": full["resident"] >> 20,

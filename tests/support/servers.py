@@ -115,7 +115,11 @@ class Server:
     @contextmanager
     def stalling(self, context):
         """A stream on a connection of its own, whose window stays small, so that writes soon block."""
-        options = [("grpc.http2.bdp_probe", 0), ("grpc.use_local_subchannel_pool", 1)]
+        options = [
+            ("grpc.http2.bdp_probe", 0),
+            ("grpc.http2.lookahead_bytes", 1024),
+            ("grpc.use_local_subchannel_pool", 1),
+        ]
         with grpc.insecure_channel(self.address, options) as channel:
             yield InferenceServiceStub(channel).StreamInference(pb.StreamInferenceRequest(context=context))
 
@@ -174,7 +178,8 @@ def serving(model, *flags, ready=True, env=None, launcher=(), program=DRAFTLINE)
                 server.wait_for("ready")
             with server.channel:
                 yield server
-            assert not [entry for entry in server.logs if entry["level"] == "error"]
+            errors = [entry for entry in server.logs if entry["level"] == "error"]
+            assert not errors, errors[:3]
         finally:
             # A launcher that was killed would leave its ranks behind.
             process.terminate() if launcher else process.kill()

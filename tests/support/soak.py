@@ -20,9 +20,9 @@ from support.schemas import WEATHER
 from support.servers import DRAFTLINE, answer, context, ids, text
 
 SAMPLINGS = [
-    {"temperature": 0},
+    {"temperature": 0, "ignore_eos": True},
     {"temperature": 0, "repetition_penalty": 1.2, "stop": [".", "\n"]},
-    {"temperature": 0.8, "top_p": 0.9, "logprobs": 3},
+    {"temperature": 0.8, "top_p": 0.9, "logprobs": 3, "ignore_eos": True},
     {"temperature": 1.1, "top_k": 40, "frequency_penalty": 0.5},
     {"temperature": 0.7, "json_schema": json.dumps(WEATHER)},
     {"temperature": 1, "regex": "[A-Za-z ]{5,40}[.]"},
@@ -54,7 +54,7 @@ def write_cases(server, count):
         turns.append(("user", questions[index % len(questions)]))
         messages = [pb.PromptMessage(role=role, content=content) for role, content in turns]
         sampling = SAMPLINGS[index % len(SAMPLINGS)]
-        given = context(8 + index * 7 % 32, messages=messages, seed=index, **sampling)
+        given = context(8 + index * 7 % 72, messages=messages, seed=index, **sampling)
         cases.append(Case(given, server.plain(given)))
     return cases
 
@@ -78,21 +78,24 @@ class Soak:
         self._is_crowded = True
 
     def run(self, seconds):
-        start, processes = (
-            time.monotonic(),
-            [psutil.Process(self._server.process.pid), self._server.engine_process],
-        )
+        start = time.monotonic()
         with ThreadPoolExecutor(self._clients) as pool:
             clients = [pool.submit(self._client, index) for index in range(self._clients)]
             try:
                 while (elapsed := time.monotonic() - start) < seconds and not self._is_over.wait(0.25):
                     self._is_crowded = elapsed / self._cycle_seconds % 1 < 2 / 3
-                    resident = sum(process.memory_info().rss for process in processes)
-                    self.readings.append(self._server.metrics() | {"resident": resident, "seconds": elapsed})
+                    self._read(elapsed)
             finally:
                 self._is_over.set()
             for client in clients:
                 client.result()
+        self._server.wait_until_idle()
+        self._read(time.monotonic() - start)
+
+    def _read(self, seconds):
+        processes = psutil.Process(self._server.process.pid), self._server.engine_process
+        resident = sum(process.memory_info().rss for process in processes)
+        self.readings.append(self._server.metrics() | {"resident": resident, "seconds": seconds})
 
     def _client(self, index):
         chance = random.Random(index)
@@ -105,6 +108,7 @@ class Soak:
             self._send_nonsense: 10,
             self._stop_reading: 0.5,
             self._get_killed: 0.5,
+            self._come_in_a_flock: 0.15,
         }
         # The first clients start with one behaviour each, so that a short soak has them all.
         behaviour = list(weights)[index] if index < len(weights) else self._stream
@@ -124,6 +128,11 @@ class Soak:
 
     def _stream(self, given, plain, _):
         assert answer(self._server.stream(given)) == answer(plain)
+
+    def _come_in_a_flock(self, given, plain, _):
+        """Their prompt is computed once, so they all start together."""
+        for stream in [self._server.start(given) for _ in range(self._clients // 2)]:
+            assert answer(stream) == answer(plain)
 
     def _resume(self, given, plain, chance):
         cut = chance.randrange(len(plain))
@@ -159,7 +168,7 @@ class Soak:
 
     def _stop_reading(self, given, plain, chance):
         """It asks for enough to fill its window."""
-        long = context(400, given.cache_salt, prompt="Once", logprobs=20, ignore_eos=True)
+        long = context(60, given.cache_salt, prompt="Once", logprobs=20, ignore_eos=True)
         with self._server.stalling(long) as stream:
             next(stream)
             self._stream(given, plain, chance)
