@@ -42,7 +42,9 @@ case $kind in
     options+=(-DCMAKE_BUILD_TYPE=None -DCMAKE_CXX_COMPILER="$clang" -DDRAFTLINE_OPTIMIZATION=-O1
       -DCMAKE_CXX_FLAGS="-g1 -fsanitize=thread -Wno-unknown-warning-option")
     runtime=$(find "$("$clang" -print-resource-dir)" -name "libclang_rt.tsan*.so" -print -quit)
-    worker="env TSAN_OPTIONS=halt_on_error=1:ignore_noninstrumented_modules=1:allocator_may_return_null=1"
+    # Archer's own advice, ignore_noninstrumented_modules, would also hide every race in a memcpy.
+    mkdir -p "$build" && echo called_from_lib:libomp.so >"$build/suppressions"
+    worker="env TSAN_OPTIONS=halt_on_error=1:suppressions=$build/suppressions:allocator_may_return_null=1"
     worker+=" OMP_TOOL_LIBRARIES=$archer LD_PRELOAD=$runtime $python"
     ;;
   arm)
