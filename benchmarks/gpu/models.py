@@ -91,7 +91,7 @@ class NumberTokenizer:
     def __init__(self) -> None:
         self.vocabulary: dict[str, int] = {}
 
-    def detokenizer(self) -> Detokenizer:
+    def detokenizer(self, is_at_start: bool) -> Detokenizer:
         return Detokenizer(lambda token, _: b"%d " % token)
 
 

@@ -1,5 +1,7 @@
 """Mixed traffic on loopback, and then a death in mid-stream. `make soak` runs SmolLM2-135M for 20 minutes."""
 
+import statistics
+
 import grpc
 import psutil
 import pytest
@@ -33,17 +35,17 @@ def test_a_soak(tiny, full_size, report):
     flags = ["--draft-model", model, "--draft-weights", "int4", "--weights", "int8"]
     flags += ["--kv-blocks", 448, "--max-running", STREAMS, "--max-waiting", 1024, "--write-seconds", 30]
     with serving(model, *flags) as server:
+        answered = write_cases(server, cases)
+        assert_a_death_leaves_nothing(server, server.process, STREAMS if full_size else 8)
+    with serving(model, *flags) as server:
         fill_the_drafters_pool(server)
-        soak = Soak(server, write_cases(server, cases), clients, cycle)
+        soak = Soak(server, answered, clients, cycle)
         soak.run(seconds)
-        figures = summarize(soak)
-        report(figures)
+        report(figures := summarize(soak, cycle))
         assert "Traceback" not in server.errors
         assert_a_death_leaves_nothing(server, server.engine_process, STREAMS if full_size else 8)
         assert server.process.wait() == 1
         assert "the engine process was killed" in server.errors
-    with serving(model, *flags) as server:
-        assert_a_death_leaves_nothing(server, server.process, STREAMS if full_size else 8)
 
     assert (len(soak.tally), figures["calls that failed"], figures["active blocks"]) == (9, 0, 0)
     if full_size:
@@ -51,11 +53,17 @@ def test_a_soak(tiny, full_size, report):
         assert figures["seconds until the pool was full"] < seconds / 4
         assert figures["most streams at once"] >= STREAMS
         assert figures["resident MiB at the end"] <= 1.05 * figures["resident MiB once the pool was full"]
+        assert figures["resident MiB in the last cycle"] <= 1.05 * figures["resident MiB in the second cycle"]
 
 
-def summarize(soak):
+def summarize(soak, cycle):
     last = soak.readings[-1]
     full = next((reading for reading in soak.readings if not reading["kv_cache_blocks.free"]), last)
+
+    def usual_mib(start):
+        readings = [r for r in soak.readings if start <= r["seconds"] <= start + cycle] or [last]
+        return statistics.median_low(reading["resident"] for reading in readings) >> 20
+
     totals = ("output_tokens", "accepted_tokens", "cached_prompt_tokens", "preemptions", "copy_on_write")
     return {
         **{f"times to {name}": count for name, count in soak.tally.items()},
@@ -68,5 +76,7 @@ def summarize(soak):
         "seconds until the pool was full": round(full["seconds"]),
         "resident MiB once the pool was full": full["resident"] >> 20,
         "resident MiB at most": max(reading["resident"] for reading in soak.readings) >> 20,
+        "resident MiB in the second cycle": usual_mib(cycle),
+        "resident MiB in the last cycle": usual_mib(last["seconds"] - cycle),
         "resident MiB at the end": last["resident"] >> 20,
     }

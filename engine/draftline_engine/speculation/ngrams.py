@@ -84,7 +84,8 @@ class OutputStore:
         self.tokens = 0
         self._capacity = capacity
         self._outputs: deque[_Output] = deque()
-        self._latest: dict[tuple[str, str], tuple[_Output, int]] = {}  # Where a key last ended.
+        # Where a key last ended, by its hash, which is far smaller than the key.
+        self._latest: dict[int, tuple[_Output, int]] = {}
 
     def add(self, salt: str, text: str) -> None:
         text = text[-self._capacity :]
@@ -92,16 +93,16 @@ class OutputStore:
         while self.tokens > self._capacity:
             oldest = self._outputs.popleft()
             self.tokens -= len(oldest.text)
-            for key, _ in _keys(oldest):
+            for key, _ in _entries(oldest):
                 if key in self._latest and self._latest[key][0] is oldest:
                     del self._latest[key]
         self._outputs.append(output := _Output(salt, text))
-        self._latest.update((key, (output, end)) for key, end in _keys(output))
+        self._latest.update(_entries(output))
 
     def find(self, salt: str, ending: str) -> Match:
         for length in STORE_KEY_LENGTHS:
-            if found := self._latest.get((salt, ending[-length:])):
-                (_, text), end = found
+            (its_salt, text), end = self._latest.get(hash((salt, ending[-length:])), (("", ""), 0))
+            if end and its_salt == salt and text.endswith(ending[-length:], 0, end):
                 while length < len(ending) and text.endswith(ending[-length - 1 :], 0, end):
                     length += 1
                 return Match(min(length, len(ending)), text, end)
@@ -119,6 +120,8 @@ def longest_match(text: str, ending: str) -> Match:
     return match
 
 
-def _keys(output: _Output) -> Iterator[tuple[tuple[str, str], int]]:
+def _entries(output: _Output) -> Iterator[tuple[int, tuple[_Output, int]]]:
     salt, text = output
-    return (((salt, text[end - n : end]), end) for n in STORE_KEY_LENGTHS for end in range(n, len(text)))
+    for end in range(len(text)):
+        place = output, end
+        yield from ((hash((salt, text[end - n : end])), place) for n in STORE_KEY_LENGTHS if n <= end)
