@@ -94,7 +94,8 @@ class Soak:
 
     def _read(self, seconds):
         processes = psutil.Process(self._server.process.pid), self._server.engine_process
-        resident = sum(process.memory_info().rss for process in processes)
+        # Without the libraries' pages, which the system may drop at any time, and so hide a leak.
+        resident = sum(memory.rss - memory.shared for memory in map(psutil.Process.memory_info, processes))
         self.readings.append(self._server.metrics() | {"resident": resident, "seconds": seconds})
 
     def _client(self, index):
