@@ -61,7 +61,7 @@ def test_the_memory_of_one_large_step_is_given_back():
                 span.table.release()
         return process.memory_info().rss
 
-    assert resident_after(1, rows=500) - resident_after(70, rows=1) > 0.9 * 500 * 50_000 * 4
+    assert resident_after(1, rows=500) - resident_after(20, rows=1) > 0.9 * 500 * 50_000 * 4
 
 
 def test_plan_needs_only_configs_and_refuses_what_serve_would(tmp_path, capsys):

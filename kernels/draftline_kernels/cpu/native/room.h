@@ -31,7 +31,7 @@ class Room {
   }
 
  private:
-  static constexpr Index kPatience = 32;           // Steps.
+  static constexpr Index kPatience = 8;            // Steps.
   static constexpr Index kWorthFreeing = 4 << 20;  // Floats.
 
   Storage storage_;
