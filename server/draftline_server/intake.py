@@ -54,9 +54,7 @@ class Intake:
         except Exception:
             # Such as a limit on processes or open files. Nothing of the engine's has changed.
             traceback.print_exc()
-            return [
-                _refusal(request_id, Ending.ERROR, "the request could not be prepared: see the server's log")
-            ]
+            return [_refusal(request_id, Ending.ERROR, "the request could not start: see the server's log")]
         if isinstance(command, Add):
             self._engine.add(request_id, state, command.candidates)
         else:

@@ -40,9 +40,7 @@ class Tokenizer:
         encoder.no_padding()
         encoder.no_truncation()
         self._encoder = encoder
-        self._template = chat_template and CLOCK.sub(
-            lambda m: write_json(TODAY.strftime(m[2])), chat_template
-        )
+        self._template = chat_template and _with_a_stopped_clock(chat_template)
         self._named_tokens = named_tokens
         self._spellers = {keep: Speller(encoder, keep) for keep in (False, True)}
         markup = "".join([chat_template or "", *UNDECLARED_MARKERS])
@@ -111,10 +109,10 @@ class Tokenizer:
         prompt = self.render(*_rewritten(messages, tools, disguise))
         if secret not in prompt:
             return self.encode_markup(prompt, most)
-        prompt = self._marker_pattern.sub(lambda m: self._literal.aliases[m[0]], prompt)
+        literal = self._literal  # Read once: two threads may each build one, with other aliases.
+        prompt = self._marker_pattern.sub(lambda m: literal.aliases[m[0]], prompt)
         prompt = re.sub(f"{secret}([0-9a-f]+);", lambda m: bytes.fromhex(m[1]).decode(), prompt)
-        token_ids = _encode(self._literal.encoder, prompt, most)
-        return [self._literal.markers.get(token, token) for token in token_ids]
+        return [literal.markers.get(token, token) for token in _encode(literal.encoder, prompt, most)]
 
     def split_markers(self, text: str) -> list[str]:
         """Markers, and the text between them."""
@@ -166,6 +164,10 @@ class Tokenizer:
     @cached_property
     def _literal(self) -> LiteralEncoder:
         return LiteralEncoder(self._encoder, self.markers)
+
+
+def _with_a_stopped_clock(template: str) -> str:
+    return CLOCK.sub(lambda call: write_json(TODAY.strftime(call[2])), template)
 
 
 def _rewritten(
