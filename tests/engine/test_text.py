@@ -111,9 +111,24 @@ def test_a_quoted_marker_changes_no_token_around_it(sentencepiece):
     ] == ["s"]
 
 
-def test_a_prompt_is_the_same_on_any_day(sentencepiece):
-    dated = Tokenizer(sentencepiece[1], "{{ strftime_now('%d %b %Y') }}", {})
-    assert dated.render([Message("user", "a")]) == "26 Jul 2024"
+@pytest.mark.parametrize(
+    ("template", "prompt"),
+    [
+        ("{{ strftime_now('%d %b %Y') }}", "26 Jul 2024"),
+        ("\n{% set form = '%A %B %-m, %%d' %}{{ strftime_now(form) }}", "\nFriday July 7, %d"),
+        ("  {% if strftime_now is defined %}{{ strftime_now(format='%Y') | int + 1 }}{% endif %}", "2025"),
+        ("{% macro day() %}{{ strftime_now('%F' ~ ' %H:%M') }}{% endmacro %}{{ day() }}", "2024-07-26 00:00"),
+    ],
+)
+def test_a_prompt_is_the_same_on_any_day(sentencepiece, template, prompt):
+    assert Tokenizer(sentencepiece[1], template, {}).render([Message("user", "a")]) == prompt
+
+
+def test_a_prompt_is_whole_though_another_thread_replaces_the_literal_encoder(sentencepiece, monkeypatch):
+    ours = Tokenizer(sentencepiece[1], "{% for m in messages %}<s>{{ m.content }}</s>{% endfor %}", {})
+    expected = ours.encode_chat(messages := [Message("user", "a <s>")])
+    monkeypatch.setattr(Tokenizer, "_literal", property(Tokenizer._literal.func))
+    assert ours.encode_chat(messages) == expected
 
 
 @pytest.mark.parametrize("unit", ["The sky is blue. ", "a", " ", "天", "<|im_end|>"])

@@ -27,7 +27,7 @@ SLICE_CHARACTERS, SLICE_MARGIN = 32_768, 1.25
 
 # For templates that ask, since an answer must not change at midnight. Llama 3's fall back on the same day.
 TODAY = datetime(2024, 7, 26)
-CLOCK = re.compile(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""")
+DATE_CODES = [f"%{flag}{letter}" for flag in ("", "-") for letter in "aAbBcCdDeFGhHIjmMprRSTuUVwWxXyYzZ"]
 
 
 class Tokenizer:
@@ -167,7 +167,12 @@ class Tokenizer:
 
 
 def _with_a_stopped_clock(template: str) -> str:
-    return CLOCK.sub(lambda call: write_json(TODAY.strftime(call[2])), template)
+    """transformers hands a template only data of ours, so it takes a macro to hide the real clock."""
+    if "strftime_now" not in template:
+        return template
+    filled = "".join(f"|replace('{code}', '{TODAY.strftime(code)}')" for code in DATE_CODES)
+    body = "{% for part in format.split('%%') %}{{ '%' * (not loop.first) ~ part" + filled + " }}{% endfor %}"
+    return "{% macro strftime_now(format) %}" + body + "{% endmacro %}\n" + template
 
 
 def _rewritten(
