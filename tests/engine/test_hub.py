@@ -87,7 +87,10 @@ def test_a_cached_model_starts_though_the_hub_is_silent(server, use, monkeypatch
     monkeypatch.setattr(hub, "ANSWER_SECONDS", 0.05)
     with socket.create_server(("127.0.0.1", 0)) as silent:
         use(silent.getsockname()[1])
-        assert commit_of(ModelFiles("owner/model")) == OLD
+        files = ModelFiles("owner/model")
+        with monkeypatch.context() as patch:
+            patch.setattr(hub, "model_info", lambda *_, **__: pytest.fail("it waited for the hub twice"))
+            assert commit_of(files) == OLD
         with pytest.raises(LoadError, match=r"owner/other .*timed out.*the network"):
             ModelFiles("owner/other")
 

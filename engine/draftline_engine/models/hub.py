@@ -22,7 +22,8 @@ class ModelFiles:
     """Making one fetches all but the weights, which later come from the same commit."""
 
     def __init__(self, name: str) -> None:
-        self._repository: str | None = None
+        self._repository = ""
+        self._hub_fault: Exception | None = None  # Once it has one, only the cache is read.
         with suppress(OSError, RuntimeError):  # A name that is too long, or an unknown user's home.
             self.folder = Path(name).expanduser()
             if name and self.folder.is_dir():
@@ -32,44 +33,46 @@ class ModelFiles:
                 f"there is no folder {name!r}: give a model's folder, or its hub name as owner/model"
             )
         self._repository = match[1]
-        self.folder = _download(match[1], match[2], DESCRIPTION)
+        self.folder = self._download(match[2], DESCRIPTION)
 
     def fetch_weights(self) -> Path:
         if self._repository:
             _remove_abandoned_parts(self.folder.parents[1] / "blobs")
-            _download(self._repository, self.folder.name, WEIGHTS)
+            self._download(self.folder.name, WEIGHTS)
         return self.folder
 
-
-def _download(repository: str, revision: str | None, patterns: list[str]) -> Path:
-    def snapshot(is_local: bool) -> Path:
-        folder = snapshot_download(
-            repository,
-            revision=revision,
-            local_files_only=is_local,
-            allow_patterns=patterns,
-            ignore_patterns=["*/*"],
-        )
+    def _download(self, revision: str | None, patterns: list[str]) -> Path:
+        repository = self._repository
+        self._hub_fault = self._hub_fault or _fault_of_the_hub(repository, revision)
+        try:
+            folder = snapshot_download(
+                repository,
+                revision=revision,
+                local_files_only=self._hub_fault is not None,
+                allow_patterns=patterns,
+                ignore_patterns=["*/*"],
+            )
+        except Exception as error:
+            raise _not_downloaded(repository, self._hub_fault or error) from error
         return Path(folder)
 
+
+def _fault_of_the_hub(repository: str, revision: str | None) -> Exception | None:
+    """`snapshot_download` would wait without end for a hub whose packets are dropped."""
     try:
-        try:
-            # `snapshot_download` would wait without end for a hub whose packets are dropped.
-            model_info(repository, revision=revision, timeout=ANSWER_SECONDS)
-        except Exception:
-            with suppress(OSError):
-                return snapshot(is_local=True)
-            raise
-        return snapshot(is_local=False)
-    except GatedRepoError as error:
-        raise LoadError(
-            f"{repository} is gated: accept its licence on huggingface.co, and set HF_TOKEN"
-        ) from error
+        model_info(repository, revision=revision, timeout=ANSWER_SECONDS)
     except Exception as error:
-        raise LoadError(
-            f"{repository} is not a folder, is not all cached, and did not download ({first_line(error)}): "
-            "check the spelling, the network and the disk's room, and for a private model set HF_TOKEN"
-        ) from error
+        return error
+    return None
+
+
+def _not_downloaded(repository: str, cause: Exception) -> LoadError:
+    if isinstance(cause, GatedRepoError):
+        return LoadError(f"{repository} is gated: accept its licence on huggingface.co, and set HF_TOKEN")
+    return LoadError(
+        f"{repository} is not a folder, is not all cached, and did not download ({first_line(cause)}): "
+        "check the spelling, the network and the disk's room, and for a private model set HF_TOKEN"
+    )
 
 
 def _remove_abandoned_parts(blobs: Path) -> None:
