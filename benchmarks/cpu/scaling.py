@@ -5,6 +5,7 @@ import re
 import time
 from collections.abc import Callable
 from pathlib import Path
+from typing import NamedTuple
 
 from cpu import contenders, report
 from draftline.v1 import inference_pb2 as pb
@@ -53,30 +54,34 @@ class Probe:
 def _with_a_full_cache(probe: Probe, blocks: int) -> float:
     for _ in range(blocks // 100):
         probe.seconds_for(50, 2 * BLOCK_SIZE - 1, 1)
-    seconds = sum(probe.seconds_for(1, SHORT, SHORT) for _ in range(16))
-    probe.slots = blocks * BLOCK_SIZE
-    return seconds
+    return sum(probe.seconds_for(1, SHORT, SHORT) for _ in range(16))
 
 
-# The usual size, and the seconds that a size takes.
-JOBS: dict[str, tuple[int, Callable[[Probe, int], float]]] = {
-    "Tokens in a prompt": (800, lambda probe, size: probe.seconds_for(1, size, 1)),
-    "Tokens in an output": (128, lambda probe, size: probe.seconds_for(1, SHORT, size)),
-    "Streams at once": (16, lambda probe, size: probe.seconds_for(size, SHORT, SHORT)),
-    "Cached blocks": (400, _with_a_full_cache),
+class Job(NamedTuple):
+    usual_size: int
+    seconds: Callable[[Probe, int], float]
+    blocks: Callable[[int], int] = lambda size: 1024
+
+
+JOBS = {
+    "Tokens in a prompt": Job(800, lambda probe, size: probe.seconds_for(1, size, 1)),
+    "Tokens in an output": Job(128, lambda probe, size: probe.seconds_for(1, SHORT, size)),
+    "Streams at once": Job(16, lambda probe, size: probe.seconds_for(size, SHORT, SHORT)),
+    "Cached blocks": Job(400, _with_a_full_cache, blocks=lambda size: size),
 }
 
 
 def run() -> None:
     slot_bytes, rows = 2 * Checkpoint(MODEL).shape.cache_layout.values_per_slot, []
-    for job, (usual, measure) in JOBS.items():
-        for size in (usual, 10 * usual):
-            flags = ["--model", MODEL, "--weights", "int8", "--speculation", "off", "--max-running", 160]
-            with contenders.draftline(
-                *flags, "--kv-blocks", size if measure is _with_a_full_cache else 1024
-            ) as server:
-                seconds = measure(probe := Probe(server), size)
-                figures = seconds, probe.growth() / MIB, probe.slots * slot_bytes / MIB
-            rows.append([job if size == usual else "", f"{size:,}", *map(report.figure_text, figures)])
+    flags = ["--model", MODEL, "--weights", "int8", "--speculation", "off", "--max-running", 160]
+    for title, job in JOBS.items():
+        for size in (job.usual_size, 10 * job.usual_size):
+            with contenders.draftline(*flags, "--kv-blocks", job.blocks(size)) as server:
+                seconds = job.seconds(probe := Probe(server), size)
+                slots = min(probe.slots, job.blocks(size) * BLOCK_SIZE)
+                figures = seconds, probe.growth() / MIB, slots * slot_bytes / MIB
+            rows.append(
+                [title if size == job.usual_size else "", f"{size:,}", *map(report.figure_text, figures)]
+            )
     header = ["", "Size", "Seconds", "Growth of peak memory, MiB", "Its keys and values, MiB"]
     report.publish("scaling", report.table(header, rows))
