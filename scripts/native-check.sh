@@ -26,10 +26,10 @@ unpack_arm_python() {
 }
 
 need cmake cmake
-options=(-DCMAKE_BUILD_TYPE=Release -Dnanobind_DIR="$("$python" -m nanobind --cmake_dir)" -DPython_EXECUTABLE="$python")
+sanitized=(-DCMAKE_BUILD_TYPE=None -DDRAFTLINE_OPTIMIZATION=-O1 -DPython_EXECUTABLE="$python")
 case $kind in
   address)
-    options+=(-DCMAKE_BUILD_TYPE=None -DCMAKE_CXX_COMPILER=g++ -DDRAFTLINE_OPTIMIZATION=-O1
+    options=("${sanitized[@]}" -DCMAKE_CXX_COMPILER=g++
       -DCMAKE_CXX_FLAGS="-g1 -fsanitize=address,undefined,float-cast-overflow -fno-sanitize-recover=all -D_GLIBCXX_ASSERTIONS")
     # Python itself leaks. The sanitizer finds C++'s exceptions only if their library is loaded at the start.
     libraries=$(g++ -print-file-name=libasan.so):$(g++ -print-file-name=libstdc++.so)
@@ -39,7 +39,7 @@ case $kind in
     # The sanitizer cannot see the barriers of GCC's OpenMP. LLVM's reports its own, through Archer.
     need "$clang" "clang libomp-dev"
     archer=$(find "$(dirname "$(realpath "$(command -v "$clang")")")/../lib" -name 'libarcher.so*' -print -quit)
-    options+=(-DCMAKE_BUILD_TYPE=None -DCMAKE_CXX_COMPILER="$clang" -DDRAFTLINE_OPTIMIZATION=-O1
+    options=("${sanitized[@]}" -DCMAKE_CXX_COMPILER="$clang"
       -DCMAKE_CXX_FLAGS="-g1 -fsanitize=thread -Wno-unknown-warning-option")
     runtime=$(find "$("$clang" -print-resource-dir)" -name "libclang_rt.tsan*.so" -print -quit)
     # Archer's own advice, ignore_noninstrumented_modules, would also hide every race in a memcpy.
@@ -52,9 +52,9 @@ case $kind in
     need qemu-aarch64 qemu-user
     root=$build/root
     [ -d "$root/numpy/numpy" ] || unpack_arm_python
-    options+=(-DCMAKE_SYSTEM_NAME=Linux -DCMAKE_SYSTEM_PROCESSOR=aarch64 -DCMAKE_CXX_COMPILER=aarch64-linux-gnu-g++
+    options=(-DCMAKE_SYSTEM_NAME=Linux -DCMAKE_SYSTEM_PROCESSOR=aarch64 -DCMAKE_CXX_COMPILER=aarch64-linux-gnu-g++
       -DCMAKE_CXX_FLAGS="-Wno-psabi -idirafter $root/usr/include" -DPython_EXECUTABLE="$build/python"
-      -DPython_INCLUDE_DIR="$(echo "$root"/usr/include/python3.*)")
+      -DPython_INCLUDE_DIR="$(echo "$root"/usr/include/python3.*)" -DCMAKE_BUILD_TYPE=Release)
     worker=$build/python
     printf '#!/bin/sh\nPYTHONPATH=%s exec qemu-aarch64 -L %s %s "$@"\n' "$root/numpy" "$root" "$root/usr/bin/python3" >"$worker"
     chmod +x "$worker"
@@ -62,7 +62,7 @@ case $kind in
   *) echo "There is no check '$kind': choose address, thread or arm." >&2 && exit 1 ;;
 esac
 
-cmake -S . -B "$build/core" --log-level=WARNING "${options[@]}"
+cmake -S . -B "$build/core" --log-level=WARNING -Dnanobind_DIR="$("$python" -m nanobind --cmake_dir)" "${options[@]}"
 cmake --build "$build/core" --parallel "$(nproc)"
 OMP_WAIT_POLICY=passive OPENBLAS_NUM_THREADS=1 .venv/bin/pytest --remote-core "$worker" "$build/core" \
   tests/kernels tests/engine/test_{logits,architectures,prediction_layer}.py \
