@@ -5,7 +5,8 @@ from pathlib import Path
 
 import yaml
 
-from support.chart import CHART, ROOT, render, run
+from support.chart import CHART, render
+from support.commands import ROOT, run
 
 CASES = Path(__file__).with_name("alert_cases.yaml")
 MONITORED = {"serviceMonitor.enabled": True, "prometheusRule.enabled": True}

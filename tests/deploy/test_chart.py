@@ -6,7 +6,8 @@ import pytest
 
 from draftline_server.cli import serve
 from draftline_server.cli.flags import Parser
-from support.chart import CHART, ROOT, Failed, render
+from support.chart import CHART, render
+from support.commands import ROOT, Failed
 
 NAME = "chat-draftline"
 GPUS = {"resources.limits": {"nvidia.com/gpu": 4}, "engine.tensorParallel": 4}

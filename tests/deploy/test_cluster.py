@@ -14,8 +14,9 @@ import yaml
 
 from draftline.v1 import inference_pb2 as pb
 from draftline.v1.inference_pb2_grpc import InferenceServiceStub
-from support.chart import CHART, EXAMPLES, Failed, by_name, nested, run
+from support.chart import CHART, EXAMPLES, by_name, nested
 from support.cluster import running_cluster
+from support.commands import Failed, run
 from support.daemons import fetch, free_ports, patiently
 from support.kubelet import Container
 from support.prometheus import scraping

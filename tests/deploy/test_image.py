@@ -5,7 +5,8 @@ import re
 import pytest
 import yaml
 
-from support.chart import CHART, ROOT, run
+from support.chart import CHART
+from support.commands import ROOT, run
 
 DOCKERFILE = (ROOT / "Dockerfile").read_text().replace("\\\n", "")
 

@@ -9,7 +9,6 @@ import re
 import subprocess
 import zipfile
 from contextlib import contextmanager, suppress
-from pathlib import Path
 from urllib.parse import urlencode
 from urllib.request import urlopen
 
@@ -18,9 +17,9 @@ import trustme
 
 from draftline.v1 import inference_pb2 as pb
 from support.checkpoints import SMOL_135M
+from support.commands import ROOT
 from support.servers import context, eventually, ids, serving, text
 
-ROOT = Path(__file__).parents[2]
 CLIENT = ROOT / "clients/dotnet"
 DOTNET = ROOT / "scripts/dotnet.sh"
 

@@ -1,19 +1,21 @@
 """Installs into clean environments outside the checkout. Only `make install-check` runs this."""
 
 import os
-import re
-import subprocess
 import sys
 import tomllib
-from pathlib import Path
 
 import pytest
 
 from support.checkpoints import SMOL_135M
+from support.commands import ROOT, run
 from support.servers import serving
 
-ROOT = Path(__file__).parents[2]
 PACKAGES = ("draftline", "draftline_engine", "draftline_kernels", "draftline_server")
+# Those of requirements-dev.txt that the quick tests need.
+TEST_TOOLS = [
+    *("pytest", "pytest-timeout", "pytest-xdist", "hypothesis"),
+    *("jsonschema", "psutil", "pyyaml", "rfc3339-validator", "scipy", "trustme"),
+]
 QUICK_TESTS = [
     *(f"tests/{folder}" for folder in ("kernels", "engine", "server", "triton/test_small_kernels.py")),
     *(
@@ -24,12 +26,6 @@ QUICK_TESTS = [
 ]
 
 pytestmark = pytest.mark.timeout(1800)
-
-
-def run(*command, **options):
-    done = subprocess.run(list(map(str, command)), capture_output=True, text=True, **options)
-    assert done.returncode == 0, done.stdout[-8000:] + done.stderr[-4000:]
-    return done.stdout
 
 
 def install(folder, *arguments, **options):
@@ -69,11 +65,6 @@ def test_the_lowest_versions_pass_the_quick_tests(tmp_path):
     (lowest := tmp_path / "lowest.txt").write_text("\n".join(need.replace(">=", "==") for need in needs))
     # As variables they reach the build's own environment too.
     variables = os.environ | dict.fromkeys(["PIP_CONSTRAINT", "PIP_BUILD_CONSTRAINT"], str(lowest))
-    tools = re.findall(
-        r"^(?!#|grpcio|grafana|mypy|ruff|types-|import).+",
-        (ROOT / "requirements-dev.txt").read_text(),
-        re.MULTILINE,
-    )
-    install(tmp_path / "venv", f"{ROOT}[tracing]", *tools, env=variables)
+    install(tmp_path / "venv", f"{ROOT}[tracing]", *TEST_TOOLS, env=variables)
     passive = os.environ | {"OMP_WAIT_POLICY": "passive"}
     print(run(tmp_path / "venv/bin/pytest", "-q", "--numprocesses=auto", *QUICK_TESTS, cwd=ROOT, env=passive))

@@ -5,7 +5,6 @@ import re
 import shlex
 import socket
 import subprocess
-from pathlib import Path
 
 import pytest
 
@@ -13,9 +12,10 @@ from draftline.v1 import inference_pb2 as pb
 from draftline_server.cli.prompt_set import BUILT_IN, PromptSet
 from draftline_server.errors import Fatal
 from support.checkpoints import SMOL_135M, SMOL_360M
+from support.commands import ROOT
 from support.servers import context, draftline, serving, text
 
-README = Path(__file__).parents[2] / "README.md"
+README = ROOT / "README.md"
 
 
 def test_the_readmes_grpcurl_call_streams_a_sensible_answer():

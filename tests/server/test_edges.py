@@ -155,7 +155,7 @@ def test_an_answer_outgrows_the_drafters_window_and_holds_no_padding(server):
     assert (len(chunks), max(ids(chunks)) < VOCABULARY) == (260, True)
 
 
-def test_a_cancel_and_a_deadline_stop_the_work_of_running_and_waiting_requests(server):
+def test_a_cancel_and_a_deadline_that_come_while_the_engine_is_busy_stop_the_work(server):
     given, before = context(2000, prompt="the", **GREEDY), server.metrics()
 
     def given_up():

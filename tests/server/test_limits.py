@@ -4,7 +4,6 @@ import asyncio
 import json
 import re
 import threading
-from pathlib import Path
 
 import grpc
 import psutil
@@ -13,9 +12,10 @@ import pytest
 from draftline.v1 import inference_pb2 as pb
 from draftline_server.errors import Overloaded
 from draftline_server.text_calls import MAX_TEXT_CALLS, TextCalls
-from support.servers import context
+from support.commands import ROOT
+from support.servers import context, paused
 
-API = Path(__file__).parents[2] / "docs/api.md"
+API = ROOT / "docs/api.md"
 
 
 def verify(tokens=(), **fields):
@@ -97,12 +97,8 @@ def test_a_flood_of_text_calls_is_bounded_and_leaves_threads_for_prompts():
 
 
 def test_no_call_of_a_burst_is_dropped(server):
-    process = psutil.Process(server.process.pid)
-    process.suspend()
-    try:
+    with paused(psutil.Process(server.process.pid)):
         calls = [server.stub.GetModelInfo.future(pb.GetModelInfoRequest()) for _ in range(2500)]
-    finally:
-        process.resume()
     assert {call.code() for call in calls} == {grpc.StatusCode.OK}
 
 

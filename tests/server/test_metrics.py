@@ -13,8 +13,7 @@ def test_counters_equal_the_sum_of_usage(server):
         server.start(context(30, "sum", prompt_tokens=[5] * 50 + [i], ignore_eos=True)) for i in range(8)
     ]
     usages = [list(stream)[-1].usage for stream in streams]
-    after = server.metrics()
-    rise = {name: value - before.get(name, 0) for name, value in after.items()}
+    after, rise = server.metrics(), server.rise_since(before)
 
     for field in (
         "prompt_tokens",

@@ -57,8 +57,7 @@ def assert_invalid(call, named):
 
 
 def test_bad_contexts_are_refused_by_name_while_another_stream_goes_on(server):
-    settings = {"prompt": "the fox", "temperature": 1, "seed": 5, "ignore_eos": True}
-    bystander = server.start(context(2000, **settings))
+    bystander = server.start(given := context(2000, prompt="the fox", temperature=1, seed=5, ignore_eos=True))
     for named, bad in BAD_CONTEXTS:
         assert_invalid(lambda bad=bad: server.stream(bad), named)
         assert_invalid(
@@ -66,7 +65,7 @@ def test_bad_contexts_are_refused_by_name_while_another_stream_goes_on(server):
         )
         request = pb.ProposeDraftCandidatesRequest(context=bad)
         assert_invalid(lambda request=request: server.stub.ProposeDraftCandidates(request), named)
-    assert ids(bystander) == ids(server.stream(context(2000, "plain", lookahead=0, **settings)))
+    assert ids(bystander) == ids(server.plain(given))
 
 
 @pytest.mark.parametrize(
@@ -149,10 +148,8 @@ def test_overload(tiny):
         )
         assert len(server.stream(context(None, prompt_tokens=[5] * 50, ignore_eos=True))) == 78
 
-        def request(seed, **fields):
-            return context(
-                100, prompt_tokens=[seed + 5] * 20, temperature=1, seed=seed, ignore_eos=True, **fields
-            )
+        def request(seed):
+            return context(100, prompt_tokens=[seed + 5] * 20, temperature=1, seed=seed, ignore_eos=True)
 
         with server.engine_paused():
             streams = [server.start(request(seed)) for seed in range(4)]
@@ -162,4 +159,4 @@ def test_overload(tiny):
         assert int(dict(refused.trailing_metadata())["grpc-retry-pushback-ms"]) > 0
         admitted = {seed: ids(stream) for seed, stream in enumerate(streams) if stream is not refused}
         assert server.metrics()["preemptions_total"] > 0
-        assert admitted == {seed: ids(server.stream(request(seed, salt="plain"))) for seed in admitted}
+        assert admitted == {seed: ids(server.plain(request(seed))) for seed in admitted}

@@ -116,14 +116,12 @@ def test_verify_takes_a_callers_own_chain_or_none(server):
 
 
 def test_150_streams_on_one_connection_each_equal_plain(server):
-    def settings(i):
-        return {"prompt_tokens": [5] * 40 + [i], "temperature": 1, "seed": i, "session_id": "the same"}
-
-    streams = [server.start(context(**settings(i))) for i in range(150)]
-    together = [ids(stream) for stream in streams]
-    assert together == [
-        ids(server.stream(context(salt=f"plain {i}", lookahead=0, **settings(i)))) for i in range(150)
+    requests = [
+        context(prompt_tokens=[5] * 40 + [i], temperature=1, seed=i, session_id="the same")
+        for i in range(150)
     ]
+    streams = list(map(server.start, requests))
+    assert list(map(ids, streams)) == [ids(server.plain(given)) for given in requests]
 
 
 def test_model_info(server, tiny, tiny_drafter):

@@ -94,8 +94,7 @@ def test_refusals_name_their_cause_while_another_stream_goes_on(server):
         ("messages[1].tool_calls[0].arguments", calling(bad_call)),
         ("messages[1].tool_calls belong", calling(pb.PromptMessage(role="user", tool_calls=[{"name": "a"}]))),
     ]
-    settings = {"prompt": "the fox", "temperature": 1, "seed": 5, "ignore_eos": True}
-    bystander = server.start(context(300, **settings))
+    bystander = server.start(given := context(300, prompt="the fox", temperature=1, seed=5, ignore_eos=True))
     for named, bad in refused:
         with pytest.raises(grpc.RpcError) as caught:
             server.stream(bad)
@@ -103,7 +102,7 @@ def test_refusals_name_their_cause_while_another_stream_goes_on(server):
             grpc.StatusCode.INVALID_ARGUMENT,
             True,
         )
-    assert ids(bystander) == ids(server.stream(context(300, "plain", lookahead=0, **settings)))
+    assert ids(bystander) == ids(server.plain(given))
 
 
 def test_a_compile_that_fails_for_want_of_resources_ends_one_request():

@@ -2,28 +2,14 @@
 
 import json
 import os
-import subprocess
 import tempfile
-from pathlib import Path
 
 import yaml
 
-ROOT = Path(__file__).parents[2]
+from support.commands import ROOT, run
+
 CHART = ROOT / "helm" / "draftline"
 EXAMPLES = {file.stem: file for file in sorted(CHART.glob("examples/*.yaml"))}
-
-
-def run(*command, stdin=None, env=None):
-    """Returns the output. A failure raises `Failed`, with all that the program said."""
-    command = list(map(str, command))
-    done = subprocess.run(command, input=stdin, env=env, capture_output=True, text=True)
-    if done.returncode:
-        raise Failed(done.stdout + done.stderr)
-    return done.stdout
-
-
-class Failed(Exception):
-    pass
 
 
 def helm_environment(home):

@@ -7,7 +7,8 @@ from contextlib import contextmanager
 from urllib.error import HTTPError
 from urllib.request import HTTPSHandler, ProxyHandler, Request, build_opener
 
-from support.chart import Failed, helm_environment, run
+from support.chart import helm_environment
+from support.commands import Failed, run
 from support.daemons import daemon, fetch, free_ports
 from support.servers import eventually
 

@@ -35,29 +35,9 @@ CONSTRAINTS = {
     "grammar": ['start: "a" start | "b"', "start: /[a-c]+/ <[2]>", 'start: %json {"type": "integer"}'],
 }
 KEYWORDS = [
-    "type",
-    "enum",
-    "const",
-    "anyOf",
-    "allOf",
-    "oneOf",
-    "$ref",
-    "$defs",
-    "properties",
-    "required",
-    "items",
-    "pattern",
-    "format",
-    "minimum",
-]
-KEYWORDS += [
-    "maxLength",
-    "minItems",
-    "multipleOf",
-    "additionalProperties",
-    "patternProperties",
-    "x-guidance",
-    "$id",
+    *("type", "enum", "const", "anyOf", "allOf", "oneOf", "$ref", "$defs", "properties", "required", "items"),
+    *("pattern", "format", "minimum", "maxLength", "minItems", "multipleOf", "additionalProperties"),
+    *("patternProperties", "x-guidance", "$id"),
 ]
 JSON_VALUES = [
     None,

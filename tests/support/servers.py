@@ -40,6 +40,16 @@ def has_ended(process):
         return True
 
 
+@contextmanager
+def paused(process):
+    process.suspend()
+    try:
+        yield
+    finally:
+        with suppress(psutil.NoSuchProcess):
+            process.resume()
+
+
 def draftline(*arguments, env=None, stdin=None):
     return subprocess.run(
         [DRAFTLINE, *map(str, arguments)],
@@ -153,14 +163,8 @@ class Server:
         gauges = ("kv_cache_blocks.active", "requests_running", "requests_waiting")
         eventually(lambda: not any(map(self.metrics().get, gauges)))
 
-    @contextmanager
     def engine_paused(self):
-        self.engine_process.suspend()
-        try:
-            yield
-        finally:
-            with suppress(psutil.NoSuchProcess):
-                self.engine_process.resume()
+        return paused(self.engine_process)
 
 
 @contextmanager

@@ -2,7 +2,6 @@
 
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 import torch
@@ -13,12 +12,13 @@ from draftline_kernels.triton import backend, runner
 from draftline_kernels.triton.backend import TritonBackend
 from support.architectures import SMALL
 from support.checkpoints import write_model
+from support.commands import ROOT
 from support.gpu import HAS_GPU, every_mode
 from support.oracle import assert_as_close_as_bf16
 from support.running import engine_for, random_tokens, request_for, run_plain, run_together
 from support.servers import ANY_PORTS, context, draftline, ids, serving
 
-GPU_CHECK = Path(__file__).parents[2] / "benchmarks/gpu_check.py"
+GPU_CHECK = ROOT / "benchmarks/gpu_check.py"
 
 interpreted = pytest.mark.skipif(HAS_GPU, reason="compares fp32 with fp32, and a GPU computes in bf16")
 
