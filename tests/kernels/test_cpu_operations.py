@@ -87,17 +87,18 @@ def test_offsets_past_two_to_the_31():
     assert torch.equal(run(2**31 // 256 + 1024), run(4096))
 
 
-def test_avx2_and_avx512_agree_to_the_bit():
+def test_the_x86_sets_agree_to_the_bit():
     shape = {"heads": 2, "group": 3, "key_width": 80, "value_width": 80}
-    exact = [isa for isa in INSTRUCTION_SETS if isa in ("avx2", "avx512")] or ["portable"]
+    sets = [isa for isa in INSTRUCTION_SETS if isa != "portable"] or ["portable"]
     # With only one of them here, this still compares one thread with two.
-    first, last = cpu(exact[0], threads=1), cpu(exact[-1], threads=2)
+    oldest = cpu(sets[-1], threads=1)
     for run in (
         lambda backend: run_ragged(attention_model(backend, **shape), RAGGED),
         lambda backend: run_rows(backend, linear(backend, 250, 700), tokens(30)),
         lambda backend: run_rows(backend, small_operations(backend, 100), tokens(7)),
     ):
-        assert torch.equal(run(first), run(last))
+        for isa in sets:
+            assert torch.equal(run(cpu(isa, threads=2)), run(oldest)), isa
 
 
 def test_an_instruction_set_that_is_not_there_is_named():

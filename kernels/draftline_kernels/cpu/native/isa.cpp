@@ -5,7 +5,7 @@
 
 namespace draftline {
 
-extern const Kernels kernels_portable, kernels_avx2, kernels_avx512, kernels_avx512_bf16;
+extern const Kernels kernels_portable, kernels_avx2, kernels_avx512;
 
 namespace {
 
@@ -17,12 +17,8 @@ Sets detect() {
   if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
       __builtin_cpu_supports("avx512vl")) {
     sets.emplace_back("avx512", kernels_avx512);
-    if (!__builtin_cpu_supports("avx512vnni")) {
+    if (!__builtin_cpu_supports("avx512vnni"))
       sets.back().second.integer_linear = kernels_avx2.integer_linear;  // It gives the same bits.
-    } else if (__builtin_cpu_supports("avx512bf16")) {
-      // The bf16 dot product doubles AMD's peak. Intel issues it too slowly to beat two FMAs.
-      sets.emplace(__builtin_cpu_is("amd") ? sets.begin() : sets.end(), "avx512_bf16", kernels_avx512_bf16);
-    }
   }
   if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma"))
     sets.emplace_back("avx2", kernels_avx2);

@@ -90,7 +90,7 @@ class QueryTile {
       : cache_(cache),
         head_(cache.head(head)),
         turned_(reinterpret_cast<Bf16Pair*>(scratch)),
-        packed_(reinterpret_cast<Input*>(scratch + kLanes / 2 * cache.key_room())),
+        packed_(scratch + kLanes / 2 * cache.key_room()),
         sums_(scratch + (kLanes / 2 + Count) * cache.key_room()),
         scores_{sums_ + Count * cache.value_room(), Count, longest, Rows::stride_for(longest)} {}
 
@@ -183,7 +183,7 @@ class QueryTile {
   CacheLayer cache_;
   const Bf16* head_;
   Bf16Pair* turned_;
-  Input* packed_;
+  float* packed_;
   float* sums_;
   Rows scores_;
 };

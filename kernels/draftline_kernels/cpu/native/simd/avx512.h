@@ -82,19 +82,5 @@ struct Products {
   Vec finish(std::int32_t /*correction*/) const { return {_mm512_cvtepi32_ps(sums)}; }
 };
 
-#ifdef DRAFTLINE_BF16_DOT
-inline void store_rounded(Vec x, Bf16* p) {
-  _mm256_storeu_si256(reinterpret_cast<__m256i*>(p), (__m256i)_mm512_cvtneps_pbh(x.lanes));
-}
-
-// Adds, in each lane, the dot product of that lane's pair of weights with one pair of inputs.
-inline Vec dot(const Bf16* inputs, const Bf16Pair* weights, Vec sums) {
-  int pair = 0;
-  __builtin_memcpy(&pair, inputs, sizeof pair);
-  return {
-      _mm512_dpbf16_ps(sums.lanes, (__m512bh)_mm512_set1_epi32(pair), (__m512bh)_mm512_loadu_si512(weights))};
-}
-#endif
-
 }  // namespace
 }  // namespace draftline

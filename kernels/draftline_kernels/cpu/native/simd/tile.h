@@ -8,23 +8,12 @@ namespace {
 
 static_assert(kTileRows <= kMaxTileRows);
 
-// With bf16 dot instructions every input is rounded to bf16, for one row as for many.
-#ifdef DRAFTLINE_BF16_DOT
-using Input = Bf16;
-inline void store_inputs(Vec x, Input* p) { store_rounded(x, p); }
-#else
-using Input = float;
-inline void store_inputs(Vec x, Input* p) { x.store(p); }
-#endif
-
 // Few rows take two panels, so that enough independent sums are in flight.
 constexpr Index panels_for(Index rows) { return 2 * rows <= kAccumulators ? 2 : 1; }
 
 // A tile's inputs are [group of 16 inputs][row][input], padded with zeros.
-inline void pack_row(const float* x, Index width, Index row, Index rows, Input* tile) {
-  for (Index i = 0; i < width; i += kLanes) {
-    store_inputs(load_some(x + i, width - i), tile + i * rows + row * kLanes);
-  }
+inline void pack_row(const float* x, Index width, Index row, Index rows, float* tile) {
+  for (Index i = 0; i < width; i += kLanes) load_some(x + i, width - i).store(tile + i * rows + row * kLanes);
 }
 
 // Hides that an address was read a moment ago: keeping what it held in a register would spill a sum.
@@ -35,7 +24,7 @@ template <class Element>
 }
 
 struct Tile {
-  const Input* inputs = nullptr;
+  const float* inputs = nullptr;
   Index groups = 0;
 
   const Bf16Pair* weights = nullptr;
@@ -49,20 +38,6 @@ struct Tile {
   const Bf16Pair* ahead = nullptr;
   Index ahead_step = 0;
 };
-
-#ifdef DRAFTLINE_BF16_DOT
-
-template <Index Rows, Index Width>
-[[gnu::always_inline]] inline void add_pair(const Bf16* inputs, const Bf16Pair* weights, Index panel_stride,
-                                            Vec (&sums)[Rows][Width]) {
-#pragma GCC unroll 24
-  for (Index i = 0; i < Rows * Width; ++i) {
-    Vec& sum = sums[i / Width][i % Width];
-    sum = dot(inputs + i / Width * kLanes, weights + i % Width * panel_stride, sum);
-  }
-}
-
-#else
 
 template <bool Odd, Index Rows, Index Width>
 [[gnu::always_inline]] inline void add_input(const float* inputs, const Bf16Pair* weights, Index panel_stride,
@@ -93,8 +68,6 @@ template <Index Rows, Index Width>
   add_input<true>(inputs + 1, reloaded(weights), panel_stride, sums);
 }
 
-#endif
-
 // `Rows` rows times `Width` panels, whose lines are dealt to `Planes` planes.
 template <Index Rows, Index Width, Index Planes>
 [[gnu::noinline]] void multiply(const Tile& tile) {
@@ -106,7 +79,7 @@ template <Index Rows, Index Width, Index Planes>
   for (Index i = 0; i < Rows * Width; ++i)
     sums[i / Width][i % Width] = tile.resume ? Vec::load(stored(i)) : Vec::all(0);
 
-  const Input* inputs = tile.inputs;
+  const float* inputs = tile.inputs;
   const Bf16Pair *weights = tile.weights, *ahead = tile.ahead;
   for (Index group = 0; group < tile.groups; ++group, inputs += Rows * kLanes) {
 #pragma GCC unroll 8
