@@ -10,14 +10,14 @@ from pathlib import Path
 
 import gguf
 import llama_cpp
-from huggingface_hub import snapshot_download
+from huggingface_hub import hf_hub_download
 from safetensors import safe_open
 
 ROTATED = {"q_proj": "num_attention_heads", "k_proj": "num_key_value_heads"}
 
 
-def write_fp16(folder: Path, file: Path) -> None:
-    config = json.loads((folder / "config.json").read_bytes())
+def write_fp16(model: str, file: Path) -> None:
+    config = json.loads(Path(hf_hub_download(model, "config.json")).read_bytes())
     writer = gguf.GGUFWriter(file, "llama")
     for add, key in [
         (writer.add_vocab_size, "vocab_size"),
@@ -34,7 +34,7 @@ def write_fp16(folder: Path, file: Path) -> None:
     writer.add_tokenizer_model("no_vocab")
 
     renaming = gguf.TensorNameMap(gguf.MODEL_ARCH.LLAMA, config["num_hidden_layers"])
-    with safe_open(folder / "model.safetensors", "pt") as tensors:
+    with safe_open(hf_hub_download(model, "model.safetensors"), "pt") as tensors:
         for name in tensors.keys():  # noqa: SIM118 (it is no mapping)
             layer, tensor = name.removesuffix(".weight"), tensors.get_tensor(name)
             if heads := config.get(ROTATED.get(layer.rpartition(".")[2])):
@@ -49,7 +49,7 @@ def write_fp16(folder: Path, file: Path) -> None:
 
 def main(model: str, kind: str, path: str) -> None:
     source = Path(path).with_suffix(".source")
-    write_fp16(Path(snapshot_download(model, allow_patterns=["config.json", "model.safetensors"])), source)
+    write_fp16(model, source)
     options = llama_cpp.llama_model_quantize_default_params()
     options.ftype = getattr(llama_cpp, f"LLAMA_FTYPE_MOSTLY_{kind}")
     status = llama_cpp.llama_model_quantize(os.fsencode(source), os.fsencode(path), options)

@@ -28,6 +28,12 @@ class Hub(BaseHTTPRequestHandler):
     def do_HEAD(self):
         parts = urlsplit(self.path).path.split("/")
         commit = next((part for part in parts if part in (OLD, NEW)), self.server.main)
+        for part in {commit, *parts} & self.server.refusals.keys():
+            status, code = self.server.refusals[part]
+            self.send_response(status)
+            self.send_header("X-Error-Code", code)
+            self.end_headers()
+            return b""
         if "resolve" in parts:
             body = f"{parts[-1]} {commit}"
         elif "tree" in parts:
@@ -35,8 +41,9 @@ class Hub(BaseHTTPRequestHandler):
                 [{"type": "file", "path": f, "size": len(f) + 41, "oid": commit} for f in FILES]
             )
         else:
+            sha = commit if commit in parts else self.server.announced or commit
             body = json.dumps(
-                {"id": "owner/model", "sha": commit, "siblings": [{"rfilename": f} for f in FILES]}
+                {"id": "owner/model", "sha": sha, "siblings": [{"rfilename": f} for f in FILES]}
             )
         self.send_response(200)
         self.send_header("Content-Length", str(len(body)))
@@ -64,7 +71,7 @@ def use(monkeypatch, tmp_path):
 @pytest.fixture
 def server(use):
     with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
-        server.main = OLD
+        server.main, server.announced, server.refusals = OLD, None, {}
         use(server.server_port)
         threading.Thread(target=server.serve_forever, args=[0.01]).start()
         yield server
@@ -82,6 +89,37 @@ def test_weights_come_from_the_configs_commit_and_a_name_can_hold_a_revision(ser
     assert commit_of(ModelFiles("owner/model")) == NEW
 
 
+def test_a_mirror_may_announce_a_commit_that_it_does_not_hold(server):
+    server.announced, server.refusals = NEW, {NEW: (404, "")}
+    assert commit_of(ModelFiles("owner/model")) == OLD
+
+
+@pytest.mark.parametrize(
+    ("part", "refusal", "named"),
+    [
+        ("config.json", (404, "EntryNotFound"), "has no config.json"),
+        ("config.json", (401, "GatedRepo"), "is gated"),
+        ("v2", (404, "RevisionNotFound"), "has no revision 'v2'"),
+        ("tree", (404, ""), "status 404 for /api/models/owner/model/tree"),
+        ("model.safetensors", (403, ""), "status 403 for .*model.safetensors"),
+    ],
+)
+def test_a_refusal_is_named(server, part, refusal, named):
+    server.refusals = {part: refusal}
+    with pytest.raises(LoadError, match=named):
+        commit_of(ModelFiles("owner/model@v2"))
+
+
+@pytest.mark.parametrize("part", ["tree", "model.safetensors"])
+def test_an_update_that_fails_leaves_the_cached_model_in_use(server, monkeypatch, part):
+    commit_of(ModelFiles("owner/model"))
+    server.main, server.refusals = NEW, {part: (404, "")}
+    with pytest.raises(LoadError):
+        commit_of(ModelFiles("owner/model"))
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    assert commit_of(ModelFiles("owner/model")) == OLD
+
+
 def test_a_cached_model_starts_though_the_hub_is_silent(server, use, monkeypatch):
     commit_of(ModelFiles("owner/model"))
     monkeypatch.setattr(hub, "ANSWER_SECONDS", 0.05)
@@ -89,7 +127,9 @@ def test_a_cached_model_starts_though_the_hub_is_silent(server, use, monkeypatch
         use(silent.getsockname()[1])
         files = ModelFiles("owner/model")
         with monkeypatch.context() as patch:
-            patch.setattr(hub, "model_info", lambda *_, **__: pytest.fail("it waited for the hub twice"))
+            patch.setattr(
+                hub, "get_hf_file_metadata", lambda *_, **__: pytest.fail("it waited for the hub twice")
+            )
             assert commit_of(files) == OLD
         with pytest.raises(LoadError, match=r"owner/other .*timed out.*the network"):
             ModelFiles("owner/other")

@@ -4,12 +4,20 @@ import re
 import time
 from contextlib import suppress
 from pathlib import Path
+from uuid import uuid4
 
-from huggingface_hub import model_info, snapshot_download
-from huggingface_hub.errors import GatedRepoError
+from huggingface_hub import get_hf_file_metadata, hf_hub_url, snapshot_download
+from huggingface_hub.errors import (
+    GatedRepoError,
+    HfHubHTTPError,
+    LocalEntryNotFoundError,
+    RemoteEntryNotFoundError,
+    RevisionNotFoundError,
+)
 
 from draftline_engine.errors import LoadError, first_line
 
+CONFIG = "config.json"
 DESCRIPTION = ["*config.json", "tokenizer*", "*tokens*.json", "chat_template.*", "vocab.json", "merges.txt"]
 WEIGHTS = ["model*.safetensors", "model.safetensors.index.json"]
 HUB_NAME = re.compile(r"(\w[\w.-]*(?:/\w[\w.-]*)?)(?:@(\w[\w./-]*))?")
@@ -32,18 +40,25 @@ class ModelFiles:
             raise LoadError(
                 f"there is no folder {name!r}: give a model's folder, or its hub name as owner/model"
             )
-        self._repository = match[1]
-        self.folder = self._download(match[2], DESCRIPTION)
+        self._repository, self._revision = match[1], match[2] or "main"
+        self.folder = self._download(self._revision, DESCRIPTION)
 
     def fetch_weights(self) -> Path:
         if self._repository:
-            _remove_abandoned_parts(self.folder.parents[1] / "blobs")
-            self._download(self.folder.name, WEIGHTS)
+            cache, commit = self.folder.parents[1], self.folder.name
+            _remove_abandoned_parts(cache / "blobs")
+            self._download(commit, WEIGHTS)
+            # Only now, so that a download that fails leaves the last whole model in use.
+            if self._revision != commit:
+                _point(cache / "refs" / self._revision, commit)
         return self.folder
 
-    def _download(self, revision: str | None, patterns: list[str]) -> Path:
+    def _download(self, revision: str, patterns: list[str]) -> Path:
         repository = self._repository
-        self._hub_fault = self._hub_fault or _fault_of_the_hub(repository, revision)
+        try:
+            revision = revision if self._hub_fault else _commit_of(repository, revision)
+        except Exception as error:
+            self._hub_fault = error
         try:
             folder = snapshot_download(
                 repository,
@@ -53,24 +68,40 @@ class ModelFiles:
                 ignore_patterns=["*/*"],
             )
         except Exception as error:
-            raise _not_downloaded(repository, self._hub_fault or error) from error
+            raise _not_downloaded(repository, revision, self._hub_fault or error) from error
         return Path(folder)
 
 
-def _fault_of_the_hub(repository: str, revision: str | None) -> Exception | None:
-    """`snapshot_download` would wait without end for a hub whose packets are dropped."""
-    try:
-        model_info(repository, revision=revision, timeout=ANSWER_SECONDS)
-    except Exception as error:
-        return error
-    return None
+def _commit_of(repository: str, revision: str) -> str:
+    """`snapshot_download` would wait without end for a silent hub, and take a commit that a mirror lacks."""
+    url = hf_hub_url(repository, CONFIG, revision=revision)
+    return get_hf_file_metadata(url, timeout=ANSWER_SECONDS).commit_hash or revision
 
 
-def _not_downloaded(repository: str, cause: Exception) -> LoadError:
+def _point(ref: Path, commit: str) -> None:
+    """Says which commit a branch or tag means when the hub cannot. The cache may be shared, or read-only."""
+    with suppress(OSError):
+        ref.parent.mkdir(parents=True, exist_ok=True)
+        draft = ref.with_name(f".{uuid4()}")
+        draft.write_text(commit)
+        draft.replace(ref)
+
+
+def _not_downloaded(repository: str, revision: str, cause: BaseException) -> LoadError:
+    if isinstance(cause, LocalEntryNotFoundError):  # Its own words blame the connection for any refusal.
+        cause = cause.__cause__ or cause
     if isinstance(cause, GatedRepoError):
         return LoadError(f"{repository} is gated: accept its licence on huggingface.co, and set HF_TOKEN")
+    if isinstance(cause, RevisionNotFoundError):
+        return LoadError(f"{repository} has no revision {revision!r}: give a branch, a tag or a commit")
+    detail = first_line(cause)
+    if isinstance(cause, HfHubHTTPError):
+        path = cause.response.url.path
+        if isinstance(cause, RemoteEntryNotFoundError) and path.endswith(f"/{CONFIG}"):
+            return LoadError(f"{repository} has no {CONFIG}: choose a model that transformers wrote")
+        detail = f"status {cause.response.status_code} for {path}"
     return LoadError(
-        f"{repository} is not a folder, is not all cached, and did not download ({first_line(cause)}): "
+        f"{repository} is not a folder, is not all cached, and did not download ({detail}): "
         "check the spelling, the network and the disk's room, and for a private model set HF_TOKEN"
     )
 
