@@ -8,6 +8,8 @@ NATIVE := $(shell find kernels -name '*.cpp' -o -name '*.h')
 CSHARP_STUBS := clients/dotnet/src/Draftline.Client/Generated
 DASHBOARD := helm/draftline/files/dashboard.json
 # Most of PyTorch and transformers is never imported, so compiling it ahead is a waste.
+# What is imported must then be cached, though many container images forbid that.
+unexport PYTHONDONTWRITEBYTECODE
 PIP := $(BIN)/pip install --no-compile --constraint constraints.txt
 DOTNET_FORMAT := scripts/dotnet.sh format whitespace clients/dotnet --folder
 # Workers share the cores, so a thread that waits must not spin.
