@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, Protocol, Self
 
 from draftline_kernels.draw import Draw, Ranking
-from draftline_kernels.host import free_memory
+from draftline_kernels.host import free_memory, trim_heap
 from draftline_kernels.ops import Matrix, Ops
 from draftline_kernels.step import Step
 
@@ -113,6 +113,10 @@ class Backend(ABC):
     def free_memory(self) -> int:
         """Bytes left for weights and caches."""
         return free_memory()
+
+    def release_working_memory(self) -> None:
+        """Between steps: give back the host's memory that steps have used. The next one takes it again."""
+        trim_heap()
 
     @property
     def weight_bytes(self) -> float:

@@ -11,9 +11,11 @@ import sys
 import threading
 from typing import Any
 
-from draftline_engine import LoadError, load_engine
+from draftline_engine import Engine, LoadError, load_engine
 from draftline_server.intake import Intake
 from draftline_server.wire import HEADER, Loaded, Stepped, frame
+
+IDLE_SECONDS = 1  # Calls that follow each other sooner find their working memory in place.
 
 
 def main(descriptor: int) -> None:
@@ -40,10 +42,18 @@ def main(descriptor: int) -> None:
 
     while True:
         # Every command is followed by a message, which is how the server knows that we are not stuck.
-        refusals = [] if engine.has_work else intake.obey(*inbox.get())
+        refusals = [] if engine.has_work else intake.obey(*_wait_for_command(inbox, engine))
         while not inbox.empty():
             refusals += intake.obey(*inbox.get())
         server.sendall(frame(Stepped(refusals + engine.step(), engine.stats())))
+
+
+def _wait_for_command(inbox: queue.SimpleQueue[Any], engine: Engine) -> Any:
+    try:
+        return inbox.get(timeout=IDLE_SECONDS)
+    except queue.Empty:
+        engine.target.backend.release_working_memory()
+    return inbox.get()
 
 
 def _import_libraries() -> None:

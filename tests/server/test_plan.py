@@ -5,15 +5,17 @@ import sys
 import psutil
 import pytest
 
+from draftline.v1 import inference_pb2 as pb
 from draftline_engine import EngineSettings
 from draftline_engine.planning import plan
 from draftline_kernels import create_backend
 from draftline_server.cli.main import main
 from gpu.spans import span_after
 from support.architectures import store_as_fp8, write_small
-from support.checkpoints import SMOL_135M
+from support.checkpoints import SMOL_135M, write_model
 from support.operations import linear, paged
 from support.published import write_config
+from support.servers import context, eventually, serving
 
 # For each model: how far private memory grows as it loads, and then as every slot of its cache is written.
 MEASURE = """
@@ -62,6 +64,17 @@ def test_the_memory_of_one_large_step_is_given_back():
         return process.memory_info().rss
 
     assert resident_after(1, rows=500) - resident_after(20, rows=1) > 0.9 * 500 * 50_000 * 4
+
+
+def test_an_idle_server_gives_its_working_memory_back_and_answers_as_before(tmp_path):
+    vocabulary, nodes = 400_000, 63
+    tree = pb.DraftCandidateTree(candidate_tokens=range(nodes), parent_indices=[-1] * nodes)
+    request = pb.VerifyCandidatesRequest(context=context(prompt="the", temperature=0), candidates=tree)
+    with serving(write_model(tmp_path, vocab_size=vocabulary), "--backend", "cpu") as server:
+        start = server.engine_process.memory_info().rss
+        first = server.stub.VerifyCandidates(request)
+        eventually(lambda: server.engine_process.memory_info().rss - start < nodes * vocabulary * 4 / 3, 30)
+        assert server.stub.VerifyCandidates(request).corrected_token == first.corrected_token
 
 
 def test_plan_needs_only_configs_and_refuses_what_serve_would(tmp_path, capsys):

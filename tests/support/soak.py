@@ -16,6 +16,7 @@ import psutil
 
 from draftline.v1 import inference_pb2 as pb
 from draftline_server.cli.prompt_set import BUILT_IN, PromptSet
+from draftline_server.engine_process import IDLE_SECONDS
 from support.schemas import WEATHER
 from support.servers import DRAFTLINE, answer, context, ids, text
 
@@ -90,6 +91,7 @@ class Soak:
             for client in clients:
                 client.result()
         self._server.wait_until_idle()
+        time.sleep(2 * IDLE_SECONDS)  # Until then, the engine holds whatever its last steps needed.
         self._read(time.monotonic() - start)
 
     def _read(self, seconds):

@@ -1,6 +1,7 @@
 """The `cpu` backend: bf16 or quantized weights, a bf16 cache, fp32 activations and sums."""
 
 from collections.abc import Callable, Sequence
+from weakref import WeakSet
 
 import torch
 from torch import Tensor
@@ -31,6 +32,7 @@ class CpuBackend(Backend):
             )
         self.isa = available[0] if isa == "auto" else isa
         self.threads = threads
+        self._programs: WeakSet[_native.Program] = WeakSet()  # Shared with its copies at other precisions.
 
     @property
     def description(self) -> str:
@@ -67,7 +69,7 @@ class CpuBackend(Backend):
     def compile(
         self, forward: Callable[[Ops[Buffer]], Buffer], cache: _native.Cache
     ) -> Callable[[Step], Tensor]:
-        program = _native.Program(self.isa, cache)
+        self._programs.add(program := _native.Program(self.isa, cache))
         result = forward(Recorder(program, cache))
 
         def run(step: Step) -> Tensor:
@@ -87,6 +89,11 @@ class CpuBackend(Backend):
             return torch.from_numpy(logits)
 
         return run
+
+    def release_working_memory(self) -> None:
+        for program in self._programs:
+            program.release_working_memory()
+        super().release_working_memory()
 
     def sample(self, logits: Tensor, draws: Sequence[Draw], ranks: int) -> Ranking:
         settings = [

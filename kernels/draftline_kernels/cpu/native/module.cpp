@@ -122,7 +122,7 @@ void bind_storage(nb::module_& module) {
 
 void bind_program(nb::module_& module) {
   using Self = BoundProgram;
-  nb::class_<Self>(module, "Program")
+  nb::class_<Self>(module, "Program", nb::is_weak_referenceable())
       .def(
           "__init__",
           [](Self* self, const std::string& isa, const Cache& cache) {
@@ -192,7 +192,8 @@ void bind_program(nb::module_& module) {
                visit(array_of(self, view(x)));
              });
            })
-      .def("run", run);
+      .def("run", run)
+      .def("release_working_memory", &Program::release_working_memory);
 }
 
 }  // namespace

@@ -165,6 +165,11 @@ void Program::run(const Step& step, int threads) {
   }
 }
 
+void Program::release_working_memory() {
+  for (Buffer& buffer : buffers_) buffer.room.release();
+  scratch_.release();
+}
+
 std::pair<Rows, Room::Storage> Program::result(View view) const {
   require(within(view.buffer, std::ssize(buffers_)), "the program has no such buffer");
   const Buffer& buffer = buffers_[view.buffer];

@@ -55,6 +55,7 @@ class Program {
   void pause(View x, std::function<void()> visit);
 
   void run(const Step& step, int threads);
+  void release_working_memory();  // Until the next run.
 
   // What the last run left in a view, and the memory under it.
   std::pair<Rows, Room::Storage> result(View view) const;

@@ -30,6 +30,8 @@ class Room {
     touched_ = std::max(touched_, floats);
   }
 
+  void release() { storage_.reset(); }
+
  private:
   static constexpr Index kPatience = 8;            // Steps.
   static constexpr Index kWorthFreeing = 4 << 20;  // Floats.
