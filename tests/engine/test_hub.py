@@ -100,7 +100,7 @@ def test_a_mirror_may_announce_a_commit_that_it_does_not_hold(server):
         ("config.json", (404, "EntryNotFound"), "has no config.json"),
         ("config.json", (401, "GatedRepo"), "is gated"),
         ("v2", (404, "RevisionNotFound"), "has no revision 'v2'"),
-        ("tree", (404, ""), "status 404 for /api/models/owner/model/tree"),
+        ("api", (404, ""), "status 404 for /api/models/owner/model/"),
         ("model.safetensors", (403, ""), "status 403 for .*model.safetensors"),
     ],
 )
@@ -110,7 +110,7 @@ def test_a_refusal_is_named(server, part, refusal, named):
         commit_of(ModelFiles("owner/model@v2"))
 
 
-@pytest.mark.parametrize("part", ["tree", "model.safetensors"])
+@pytest.mark.parametrize("part", ["api", "model.safetensors"])
 def test_an_update_that_fails_leaves_the_cached_model_in_use(server, monkeypatch, part):
     commit_of(ModelFiles("owner/model"))
     server.main, server.refusals = NEW, {part: (404, "")}
