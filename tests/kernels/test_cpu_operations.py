@@ -97,8 +97,9 @@ def test_the_x86_sets_agree_to_the_bit():
         lambda backend: run_rows(backend, linear(backend, 250, 700), tokens(30)),
         lambda backend: run_rows(backend, small_operations(backend, 100), tokens(7)),
     ):
+        expected = run(oldest)
         for isa in sets:
-            assert torch.equal(run(cpu(isa, threads=2)), run(oldest)), isa
+            assert torch.equal(run(cpu(isa, threads=2)), expected), isa
 
 
 def test_an_instruction_set_that_is_not_there_is_named():

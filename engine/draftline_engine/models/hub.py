@@ -81,6 +81,8 @@ def _commit_of(repository: str, revision: str) -> str:
 def _point(ref: Path, commit: str) -> None:
     """Says which commit a branch or tag means when the hub cannot. The cache may be shared, or read-only."""
     with suppress(OSError):
+        if ref.exists() and ref.read_text() == commit:
+            return
         ref.parent.mkdir(parents=True, exist_ok=True)
         draft = ref.with_name(f".{uuid4()}")
         draft.write_text(commit)

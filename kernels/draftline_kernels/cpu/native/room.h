@@ -19,7 +19,7 @@ class Room {
   void make_for(Index floats) {
     lately_ = std::max(lately_, floats);
     if (++steps_ % kPatience == 0) {
-      if (touched_ - lately_ > kWorthFreeing) storage_.reset();
+      if (touched_ - lately_ > kWorthFreeing) release();
       lately_ = 0;
     }
     if (!storage_ || storage_->size() < floats) {
