@@ -23,7 +23,7 @@ set(FLAGS ${DRAFTLINE_OPTIMIZATION} -ffp-contract=off -fno-math-errno -Wall -Wex
 
 nanobind_add_module(_native NOMINSIZE NB_SUPPRESS_WARNINGS
   ${NATIVE}/isa.cpp ${NATIVE}/kv_cache.cpp ${NATIVE}/matrix.cpp ${NATIVE}/module.cpp ${NATIVE}/moe.cpp
-  ${NATIVE}/plan.cpp ${NATIVE}/program.cpp ${NATIVE}/sampler.cpp ${NATIVE}/team.cpp)
+  ${NATIVE}/plan.cpp ${NATIVE}/program.cpp ${NATIVE}/sampler.cpp ${NATIVE}/state_cache.cpp ${NATIVE}/team.cpp)
 target_compile_options(_native PRIVATE ${FLAGS})
 target_link_libraries(_native PRIVATE Threads::Threads)
 

@@ -289,7 +289,7 @@ def cache() -> list[timeseries.Panel]:
         ),
         graph(
             "Cache use",
-            "Blocks that running requests hold. At 100% one is preempted.",
+            "Blocks, or recurrent states, that running requests hold. At 100% others wait or are preempted.",
             units.PercentUnit,
             {"{{instance}}": series("kv_cache_usage_ratio")},
         ).max(1),
@@ -299,6 +299,14 @@ def cache() -> list[timeseries.Panel]:
                 "Cached blocks hold prefixes that may come again, and are given up when there is need.",
                 units.Short,
                 {"{{state}}": f"sum by (state) ({series('kv_cache_blocks')})"},
+            )
+        ),
+        stacked(
+            graph(
+                "Recurrent states",
+                "Only a hybrid model has them. Requests wait once three quarters are active.",
+                units.Short,
+                {"{{state}}": f"sum by (state) ({series('recurrent_states')})"},
             )
         ),
     ]

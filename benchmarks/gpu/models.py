@@ -138,7 +138,7 @@ def _random_weight(backend: Backend, part: WeightSlice) -> Weight:
     torch.manual_seed(zlib.crc32(repr(part).encode()))
     values, inputs = torch.randn(part.kept_size, device=backend.device), part.kept_size[-1]
     if values.ndim == 1:
-        return 1 + values / 10
+        return (0 if part.may_be_zero else -4 if part.name.endswith("A_log") else 1) + values / 10
     if not (group := backend.precision.fp8_group) or "proj" not in part.name:
         return values * inputs**-0.5
     scales = values.new_full((len(values), -(-inputs // group)), inputs**-0.5)

@@ -3,9 +3,8 @@
 import random
 
 from draftline_engine.kv_cache.block_pool import BlockPool
-from draftline_engine.kv_cache.block_table import BlockTable
-from draftline_engine.kv_cache.windowed_table import WindowedTable
 from draftline_engine.runner.forward_batch import Span
+from draftline_engine.runner.model_runner import new_table
 from draftline_engine.tree import Tree
 
 TOKENS = 50  # Every vocabulary has these.
@@ -24,7 +23,7 @@ def binary_tree(nodes: int) -> Tree:
 
 def span_after(pool: BlockPool, cached: int, new: int, nodes: int) -> Span:
     """Rows that follow `cached` slots, whatever those hold."""
-    table = WindowedTable(pool, pool.window, "") if pool.window else BlockTable(pool, "")
+    table = new_table(pool, "")
     if not table.reserve(cached + new + nodes):
         raise MemoryError("the pool is too small for this measurement")
     table.num_computed_tokens = cached

@@ -25,8 +25,8 @@ from draftline_engine.scheduling.scoring_state import ScoringState
 from draftline_engine.scheduling.stop_checker import StopChecker
 from draftline_engine.speculation.speculator import Speculator
 from draftline_engine.speculation.table_maker import TableMaker
-from draftline_engine.stats import DiskStats, Stats
-from draftline_engine.tree import MAX_NODES, Candidates, Tree
+from draftline_engine.stats import DiskStats, StateStats, Stats
+from draftline_engine.tree import Candidates, Tree
 from draftline_engine.update import Ending, Token, Update, Usage
 
 if TYPE_CHECKING:
@@ -197,6 +197,7 @@ class EngineCore:
             draft_table_progress=self._draft_table_progress,
             block_size=pool.block_size,
             disk=self._disk.stats if self._disk else DiskStats(),
+            states=self._state_stats(are_lent=bool(lent)),
             usage=self._usage,
             offered_by_depth=self._acceptance.offered_by_depth.copy(),
             accepted_by_depth=self._acceptance.accepted_by_depth.copy(),
@@ -204,6 +205,12 @@ class EngineCore:
             preemptions=self._preemptions,
             copies_on_write=self.target.pool.copies_on_write,
         )
+
+    def _state_stats(self, are_lent: bool) -> StateStats:
+        if not (pool := self.target.pool.states):
+            return StateStats()
+        active = 0 if are_lent else pool.active
+        return StateStats(pool.size - pool.cached - active, pool.cached, active, pool.max_active)
 
     @property
     def _draft_table_progress(self) -> float:
@@ -348,8 +355,8 @@ def _fit(state: RequestState, tree: Tree | None, spare_nodes: int) -> Tree:
         return Tree(state.tokens[-1])
     root = len(state.tokens) - 1
     depth = min(state.remaining - 1, state.table.max_tokens - len(state.tokens))
-    tree = tree.cut(depth, size=min(MAX_NODES, 1 + spare_nodes, state.table.max_capacity - root))
-    state.table.reserve(root + len(tree))
+    tree = tree.cut(depth, size=min(1 + spare_nodes, state.table.max_nodes(root)))
+    state.table.reserve_tree(root, len(tree))
     return tree
 
 

@@ -48,9 +48,11 @@ class EngineSettings:
     draft_table_seconds: int = 600
     cache_dir: str | None = None
     cache_dir_size: int | None = None  # In bytes.
+    recurrent_states: int | None = None
 
     def __post_init__(self) -> None:
-        for name in ("kv_blocks", "block_size", "max_running", "prompt_budget", "threads", "tensor_parallel"):
+        counts = "kv_blocks", "block_size", "max_running", "prompt_budget", "threads", "tensor_parallel"
+        for name in (*counts, "recurrent_states"):
             if (value := getattr(self, name)) is not None and value < 1:
                 raise LoadError(f"{name} must be at least 1, but is {value}")
         for name in ("weights", "draft_weights"):

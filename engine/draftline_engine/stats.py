@@ -13,6 +13,15 @@ class DiskStats(NamedTuple):
     unwritten_blocks: int = 0
 
 
+class StateStats(NamedTuple):
+    """A hybrid model's recurrent states. Each running request has an active one."""
+
+    free: int = 0
+    cached: int = 0
+    active: int = 0
+    max_active: int = 0
+
+
 @dataclass(frozen=True, slots=True)
 class Stats:
     running: int = 0
@@ -38,6 +47,7 @@ class Stats:
     draft_table_progress: float = 1.0  # It is 1 when no work is left.
     block_size: int = 0
     disk: DiskStats = field(default_factory=DiskStats)
+    states: StateStats = field(default_factory=StateStats)
 
     @property
     def blocks(self) -> int:
@@ -45,4 +55,7 @@ class Stats:
 
     @property
     def cache_usage(self) -> float:
-        return self.active_blocks / max(1, self.blocks)
+        """Of the blocks or of the recurrent states, whichever are nearer to running out."""
+        return max(
+            self.active_blocks / max(1, self.blocks), self.states.active / max(1, self.states.max_active)
+        )

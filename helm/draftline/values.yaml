@@ -30,6 +30,8 @@ engine:
   kvBlocks: null
   # 16, the default, or 8.
   kvCacheBits: null
+  # For a hybrid model, such as Qwen3.5. Three quarters of them is the most requests that run at once.
+  recurrentStates: null
   blockSize: 16
   maxRunning: 64
   maxWaiting: 256

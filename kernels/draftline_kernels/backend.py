@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any, Protocol, Self
 from draftline_kernels.draw import Draw, Ranking
 from draftline_kernels.host import free_memory, trim_heap
 from draftline_kernels.ops import Matrix, Ops
+from draftline_kernels.recurrent import StateCache, StateLayout
 from draftline_kernels.step import Step
 
 if TYPE_CHECKING:
@@ -181,9 +182,13 @@ class Backend(ABC):
     def cache(self, layout: CacheLayout, blocks: int, block_size: int) -> Cache:
         """Allocate a KV cache. Its slots are uninitialized."""
 
+    def state_cache(self, layout: StateLayout, states: int, entries: int) -> StateCache:
+        """Allocate recurrent states and log entries. They are uninitialized."""
+        raise BackendError(f"the {self.name} backend has no recurrent layers: choose another --backend")
+
     @abstractmethod
     def compile(
-        self, forward: Callable[[Ops[Any]], Any], cache: Any, window_cache: Any = None
+        self, forward: Callable[[Ops[Any]], Any], cache: Any, window_cache: Any = None, states: Any = None
     ) -> Callable[[Step], Tensor]:
         """Turn a forward pass into a function from a step to fp32 logits, [outputs, vocabulary].
 

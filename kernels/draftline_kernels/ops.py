@@ -9,6 +9,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypeAlias, TypeVar
 if TYPE_CHECKING:
     from torch import Tensor
 
+    from draftline_kernels.recurrent import DeltaWeights
+
 # A weight, or a stack of weights, in a backend's own layout. Only the backend that made it looks inside.
 Matrix: TypeAlias = Any
 
@@ -129,6 +131,9 @@ class Ops(Protocol[Rows]):
     def scale(self, x: Rows, factors: Tensor) -> Rows:
         """`x * factors`, with one factor for each column, or one for all."""
 
+    def sigmoid_gate(self, x: Rows, gates: Rows) -> Rows:
+        """`x * sigmoid(gates)`, with one gate for each element, or one for each row."""
+
     def softcap(self, x: Rows, cap: float) -> Rows:
         """`cap * tanh(x / cap)`."""
 
@@ -147,6 +152,13 @@ class Ops(Protocol[Rows]):
         """Paged attention over the slots that each row may see. With GQA, adjacent heads share a KV head.
 
         `sinks` has one more score for each head, which takes part in the softmax and has no value.
+        """
+
+    def delta_rule(self, x: Rows, gates: Rows, layer: int, weights: DeltaWeights) -> Rows:
+        """A recurrent layer, as `draftline_kernels.recurrent` states it. Those layers are numbered apart.
+
+        `x` has all heads' queries, keys, values and then `z`, and `gates` has their `b` and then `a`.
+        Each head's result is normed, and multiplied by `silu(z)`.
         """
 
     def outputs(self, x: Rows) -> Rows:

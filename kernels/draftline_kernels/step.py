@@ -35,6 +35,10 @@ class Step:
     # As `slots` and `block_tables`. Entries for blocks behind every row's window are never read.
     window_slots: NDArray[np.int32] = field(default_factory=_empty)
     window_tables: NDArray[np.int32] = field(default_factory=_empty)
+    # For recurrent layers. A request's state takes in its rows that have no mask, which come first.
+    states: NDArray[np.int32] = field(default_factory=_empty)  # [requests]
+    saved_states: NDArray[np.int32] = field(default_factory=_empty)  # [rows] gets a copy after the row, or -1
+    node_entries: NDArray[np.int32] = field(default_factory=_empty)  # [requests, nodes] padded with zeros
 
     @property
     def windowed(self) -> "Step":

@@ -144,6 +144,7 @@ def test_the_server_reads_each_value_as_it_was_meant():
         "tensorParallel": 2,
         "kvBlocks": 2_000_000,
         "kvCacheBits": 8,
+        "recurrentStates": 96,
         "blockSize": 32,
         "maxRunning": 3,
         "maxWaiting": 0,

@@ -1,4 +1,4 @@
-"""Mixed traffic on loopback, and then a death in mid-stream. `make soak` runs SmolLM2-135M for 20 minutes."""
+"""Mixed traffic on loopback, and then a death in mid-stream. `make soak` gives each model 20 minutes."""
 
 import statistics
 
@@ -28,12 +28,13 @@ def assert_a_death_leaves_nothing(server, victim, count):
 
 
 @pytest.mark.timeout(2000)
-def test_a_soak(tiny, full_size, report):
-    model, seconds, cases, clients, cycle = (
-        (SMOL_135M, 1200, 120, 180, 90) if full_size else (tiny, 6, 12, 20, 3)
-    )
+@pytest.mark.parametrize("is_hybrid", [False, True], ids=["attention", "hybrid"])
+def test_a_soak(tiny, small, is_hybrid, full_size, report):
+    seconds, cases, clients, cycle = (1200, 120, 180, 90) if full_size else (6, 12, 20, 3)
+    model = small("Qwen3.5") if is_hybrid else SMOL_135M if full_size else tiny
     flags = ["--draft-model", model, "--draft-weights", "int4", "--weights", "int8"]
     flags += ["--kv-blocks", 448, "--max-running", STREAMS, "--max-waiting", 1024, "--write-seconds", 30]
+    flags += ["--recurrent-states", 200]
     with serving(model, *flags) as server:
         answered = write_cases(server, cases)
         assert_a_death_leaves_nothing(server, server.process, STREAMS if full_size else 8)
@@ -71,7 +72,7 @@ def summarize(soak, cycle):
         "calls": round(sum(count for name, count in last.items() if name.startswith("requests_total"))),
         "calls that failed": round(last["requests_total.error"]),
         "stalled readers that were dropped": round(last["requests_total.unavailable"]),
-        "active blocks": round(last["kv_cache_blocks.active"]),
+        "active blocks": round(last["kv_cache_blocks.active"] + last["recurrent_states.active"]),
         "most streams at once": round(max(reading["requests_running"] for reading in soak.readings)),
         "seconds until the pool was full": round(full["seconds"]),
         "resident MiB once the pool was full": full["resident"] >> 20,

@@ -47,6 +47,23 @@ DEEPSEEK = {
 WINDOW = 11
 WINDOWED = {"sliding_window": WINDOW, "layer_types": ["sliding_attention", "full_attention"], "head_dim": 16}
 GEMMA_4 = WINDOWED | {"kind": "gemma4_text", "global_head_dim": 32, "hidden_size_per_layer_input": 0}
+HYBRID = {
+    "kind": "qwen3_5_text",
+    "num_hidden_layers": 3,
+    "layer_types": ["linear_attention", "full_attention", "linear_attention"],
+    "head_dim": 16,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+    "linear_key_head_dim": 12,
+    "linear_value_head_dim": 24,
+    "rope_parameters": {"rope_theta": 1e3, "partial_rotary_factor": 0.5, "mrope_section": [2, 1, 1]},
+}
+SHARED_EXPERT = {
+    "num_experts": 6,
+    "num_experts_per_tok": 2,
+    "moe_intermediate_size": 64,
+    "shared_expert_intermediate_size": 96,
+}
 SMALL = {
     "Llama 3": {"rope_parameters": LLAMA3_ROTARY, "eos_token_id": [0, 2]},
     "Qwen2.5": {
@@ -119,7 +136,18 @@ SMALL = {
         "swiglu_limit": 1.5,
         "rope_parameters": YARN | {"truncate": False},
     },
+    "Qwen3.5": HYBRID | {"tie_word_embeddings": True},
+    "Qwen3.5-MoE": HYBRID | SHARED_EXPERT | {"kind": "qwen3_5_moe_text", "num_key_value_heads": 1},
+    "Qwen3-Next": HYBRID
+    | SHARED_EXPERT
+    | {
+        "kind": "qwen3_next",
+        "mlp_only_layers": [0],
+        "linear_conv_kernel_dim": 3,
+        "rope_parameters": YARN | {"partial_rotary_factor": 0.5},
+    },
 }
+HYBRIDS = ["Qwen3.5", "Qwen3.5-MoE", "Qwen3-Next"]
 
 
 def write_small(folder, name, **changes):
@@ -135,6 +163,22 @@ def write_predicting_deepseek(folder):
     tensors["model.layers.2.eh_proj.weight"] = (0.15 * torch.randn(64, 128)).bfloat16()
     save_file(tensors, folder / "model.safetensors", {"format": "pt"})
     edit(folder / "config.json", num_hidden_layers=2, num_nextn_predict_layers=1)
+    return str(folder)
+
+
+def write_predicting_qwen(folder, name):
+    """transformers writes no prediction layer, so a second model's attention and MLP stand in for its own."""
+    write_small(folder, name, seed=1)
+    layer = {
+        key.replace("model.layers.1.", "mtp.layers.0."): value
+        for key, value in load_file(folder / "model.safetensors").items()
+        if ".layers.1." in key
+    }
+    write_small(folder, name)
+    for norm in ("pre_fc_norm_embedding", "pre_fc_norm_hidden", "norm"):
+        layer[f"mtp.{norm}.weight"] = (0.2 * torch.randn(64)).bfloat16()
+    layer["mtp.fc.weight"] = (0.15 * torch.randn(64, 128)).bfloat16()
+    save_file(load_file(folder / "model.safetensors") | layer, folder / "model.safetensors", {"format": "pt"})
     return str(folder)
 
 

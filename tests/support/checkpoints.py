@@ -63,6 +63,9 @@ def write_model(
         for name, parameter in model.named_parameters():
             if parameter.ndim == 1 or name.endswith("bias"):
                 parameter += 0.2 * torch.randn_like(parameter)
+            if name.endswith("A_log"):
+                # As it starts, a recurrent state forgets within a token, and a stale one would pass.
+                parameter.copy_(torch.linspace(-6, -1, len(parameter)))
         for parameter in model.parameters():
             parameter += noise * parameter.std() * torch.randn_like(parameter)
         for name, buffer in model.named_buffers():

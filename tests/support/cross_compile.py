@@ -13,7 +13,7 @@ from types import SimpleNamespace
 
 import torch
 import triton
-from transformers import Gemma4TextConfig, GPT2Config, GptOssConfig, Qwen3Config
+from transformers import Gemma4TextConfig, GPT2Config, GptOssConfig, Qwen3_5MoeTextConfig, Qwen3Config
 from triton.backends.compiler import GPUTarget
 
 from draftline_engine import Engine, EngineSettings
@@ -39,6 +39,13 @@ MODELS = {
         False,
         [{"kv_cache_bits": 8}],
     ),
+    "Qwen3.5-35B-A3B": (
+        Qwen3_5MoeTextConfig(
+            num_hidden_layers=2, full_attention_interval=2, num_experts=32, vocab_size=128_256
+        ),
+        False,
+        USUAL,
+    ),
     "GPT-2": (GPT2Config(n_positions=8192), False, [{}]),
     "gpt-oss": (
         GptOssConfig(num_hidden_layers=1, num_local_experts=32, max_position_embeddings=8192),
@@ -56,10 +63,10 @@ MODELS = {
     ),
 }
 # Compiling is slow, so a run may take only each model's first variants. These use every kernel.
-FEWEST = {"Llama-3.1-8B": 1, "DeepSeek-V3, on one of 8 ranks": 1, "Qwen3-8B": 1, "GPT-2": 1}
+FEWEST = {"Llama-3.1-8B": 1, "DeepSeek-V3, on one of 8 ranks": 1, "Qwen3.5-35B-A3B": 1, "GPT-2": 1}
 SCOPES = {
     "fewest": FEWEST,
-    "largest": FEWEST | {"Llama-3.1-8B": 3, "gpt-oss": 2, "Gemma 4": 2},
+    "largest": FEWEST | {"Llama-3.1-8B": 3, "Qwen3-8B": 1, "gpt-oss": 2, "Gemma 4": 2},
     "all": dict.fromkeys(MODELS),
 }
 # Requests, then each one's cached tokens, new tokens and nodes.
@@ -126,10 +133,13 @@ def resources(kernel):
 def main(capability, scope):
     kernels, report = pretend(capability), []
     for name, (config, is_fp16, variants) in MODELS.items():
-        config.num_hidden_layers = 2 if isinstance(config, Gemma4TextConfig) else 1
+        config.num_hidden_layers = 2 if isinstance(config, Gemma4TextConfig | Qwen3_5MoeTextConfig) else 1
         config.dtype = torch.float16 if is_fp16 else torch.bfloat16
         for variant in variants[: SCOPES[scope].get(name, 0)]:
-            settings, known = EngineSettings(kv_blocks=512, draft_table_seconds=0, **variant), set(kernels)
+            settings, known = (
+                EngineSettings(kv_blocks=512, recurrent_states=160, draft_table_seconds=0, **variant),
+                set(kernels),
+            )
             backend = TritonBackend(torch.device("meta"), settings.deterministic)
             backend.graph_rows, backend.free_memory = GRAPH_ROWS[::4], lambda: 2**36
             engine = Engine(*assemble(ModelSet(settings, backend, RandomSource(config), None)))

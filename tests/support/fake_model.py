@@ -7,6 +7,7 @@ import numpy as np
 
 from draftline_engine import Engine
 from draftline_engine.kv_cache.block_pool import BlockPool, SlidingWindow
+from draftline_engine.kv_cache.state_pool import StatePool
 from draftline_engine.request import GenerationDefaults
 from draftline_engine.runner.model_runner import ModelRunner
 from draftline_engine.scheduling.fair_share import FairShare
@@ -83,6 +84,31 @@ class FakeCache:
                 yield row, slots[:prefix_len] + nodes
 
 
+class FakeStates:
+    """As a recurrent layer. Its state is the keys that it has taken in, which a row must see too."""
+
+    def __init__(self, states, entries):
+        self.states, self.entries = [None] * states, [None] * entries
+
+    def update(self, updates):
+        for source, destination, entry in zip(updates[::3], updates[1::3], updates[2::3], strict=True):
+            taken = [] if source < 0 else self.states[source]
+            self.states[destination] = taken + [self.entries[entry]] * (entry >= 0)
+
+    def mirror(self, step, seen):
+        for request, own in enumerate(step.states.tolist()):
+            for row in range(step.row_starts[request], step.row_starts[request + 1]):
+                mask = int(step.masks[row])
+                path = [entry for node, entry in enumerate(step.node_entries[request]) if mask >> node & 1]
+                taken = self.states[own] + [self.entries[entry] for entry in path[:-1]]
+                assert taken == seen[row][:-1], "a recurrent state is stale"
+                if path:
+                    self.entries[path[-1]] = seen[row][-1]
+                    continue
+                for state in {own, int(step.saved_states[row])} - {-1}:
+                    self.states[state] = seen[row]
+
+
 class FakeBackend:
     """Its "logits" are a row's key. Asked for several tokens, it errs as a drafter does."""
 
@@ -92,12 +118,17 @@ class FakeBackend:
     def cache(self, layout, blocks, block_size):
         return FakeCache(layout, blocks, block_size)
 
-    def compile(self, forward, cache, window_cache=None):
+    def state_cache(self, layout, states, entries):
+        return FakeStates(states, entries)
+
+    def compile(self, forward, cache, window_cache=None, states=None):
         def run(step):
             self._tick()
             logits = cache.run(step)
             if window_cache:
                 window_cache.mirror(step.windowed, cache.seen)
+            if states:
+                states.mirror(step, cache.seen)
             return logits
 
         return run
@@ -119,6 +150,7 @@ class Parts(NamedTuple):
     """The classes that an engine is built from. A test may swap one for a subclass."""
 
     pool: type = BlockPool
+    states: type = StatePool
     runner: type = ModelRunner
     scheduler: type = Scheduler
     queue_policy: type = FairShare
@@ -130,7 +162,10 @@ SHIPPED = Parts()
 def fake_runner(backend, pool, vocabulary=VOCABULARY, context=CONTEXT, parts=SHIPPED):
     windows = [0, pool.window.size] if pool.window else [0]  # A fake cache's whole layout.
     return parts.runner(
-        SimpleNamespace(cache_layouts=windows, context_length=context), backend, vocabulary, pool
+        SimpleNamespace(cache_layouts=windows, state_layout=pool.states, context_length=context),
+        backend,
+        vocabulary,
+        pool,
     )
 
 
@@ -158,6 +193,7 @@ def fake_engine(
     draft_blocks=None,
     rope_switch=None,
     window=0,
+    states=0,
     parts=SHIPPED,
 ):
     """On its clock the target is slow and drafts are nearly free, so `auto` grows large trees."""
@@ -172,9 +208,9 @@ def fake_engine(
         sliding = (
             SlidingWindow(window, parts.pool(min(blocks, 2 * most), block_size), most) if window else None
         )
-        return fake_runner(
-            FakeBackend(tick), parts.pool(blocks, block_size, rope_switch, sliding), parts=parts
-        )
+        recurrent = parts.states(states, 5 * block_size, frozenset([1])) if states else None
+        pool = parts.pool(blocks, block_size, rope_switch, sliding, recurrent)
+        return fake_runner(FakeBackend(tick), pool, parts=parts)
 
     drafters = [
         PredictionDrafter(),

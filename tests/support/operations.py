@@ -7,6 +7,7 @@ from types import SimpleNamespace
 import torch
 
 from draftline_engine.kv_cache.block_pool import BlockPool, SlidingWindow
+from draftline_engine.kv_cache.state_pool import StatePool
 from draftline_engine.runner.forward_batch import Span
 from draftline_engine.runner.model_runner import ModelRunner
 from draftline_engine.tree import Tree
@@ -14,6 +15,7 @@ from draftline_kernels import CacheLayout, ExpertOptions, Gating, Routing
 from draftline_kernels.fp8 import Fp8
 from draftline_kernels.ops import GEGLU
 from draftline_kernels.quantization import Quantized
+from draftline_kernels.recurrent import TAPS, DeltaWeights, StateLayout
 
 CONTEXT = 4096
 TOKENS = 97
@@ -43,7 +45,10 @@ def paged(backend, forward, layout=None, blocks=64, block_size=16):
     layout = layout or CacheLayout(1, 1, 16, 16)
     layouts = [replace(layout, layers=0, window=0), layout] if layout.window else [layout]
     model = SimpleNamespace(
-        forward=lambda ops, taps: forward(ops), cache_layouts=layouts, context_length=CONTEXT
+        forward=lambda ops, taps: forward(ops),
+        cache_layouts=layouts,
+        state_layout=None,
+        context_length=CONTEXT,
     )
     window = SlidingWindow(layout.window, BlockPool(blocks, block_size), blocks) if layout.window else None
     return ModelRunner(model, backend, 2**30, BlockPool(blocks, block_size, window=window))
@@ -206,6 +211,54 @@ def attention_model(
     if dirty:
         dirty_pool(model)
     return model
+
+
+def recurrent_model(backend, key_heads, value_heads, key_dim, value_dim):
+    """A token's embedding is its inputs and gates. Its result is gated twice more, as attention's can be."""
+    layout = StateLayout(2, key_heads, value_heads, key_dim, value_dim)
+    values = value_heads * value_dim
+    channels = 2 * key_heads * key_dim + values
+    widths = channels + values, 2 * value_heads, values, 1
+    table, gates, each, one = (
+        backend.unrounded.matrix(weights(TOKENS, width, seed=width)) for width in widths
+    )
+    rates, biases = torch.linspace(-1, 3, value_heads), torch.linspace(-9, 1, value_heads)
+    constants = weights(TAPS, channels, seed=2) / 2, rates, biases, weights(value_dim, seed=3)
+    layer = DeltaWeights(*map(backend.constant, constants), 1e-6)
+
+    def forward(ops, taps):
+        x = ops.delta_rule(ops.embed(table), ops.embed(gates), 1, layer)
+        return ops.outputs(ops.sigmoid_gate(ops.sigmoid_gate(x, ops.embed(each)), ops.embed(one)))
+
+    model = SimpleNamespace(
+        forward=forward,
+        cache_layouts=[CacheLayout(1, 1, 16, 16)],
+        state_layout=layout,
+        context_length=CONTEXT,
+    )
+    return ModelRunner(model, backend, 2**30, BlockPool(64, 16, states=StatePool(16, interval=32)))
+
+
+def assert_a_token_has_one_result(model, prefix, size):
+    """In a tree, in a tree that runs in two passes, after a replay, and from a saved state."""
+    text, tree, table = tokens(prefix), random_tree(random.Random(1), size), model.new_table("own")
+    table.reserve(prefix + size)
+    whole = model.forward([Span(table, text, tree)]).clone()
+    table.advance(text, prefix)
+    model.forward([Span(table, [], tree.cut(size, size // 2))])
+    assert torch.equal(model.forward([Span(table, [], tree, size // 2)]), whole[size // 2 :])
+
+    path = [node for node in range(size) if tree.masks[-1] >> node & 1]
+    text += [tree.tokens[node] for node in path]
+    table.keep_path(prefix, path[:-1])
+    table.commit(text, len(text) - 1)
+    assert torch.equal(model.forward([Span(table, [], Tree(text[-1]))])[0], whole[-1])
+
+    other = model.new_table("own")
+    other.start_from(other.find_prefix(text))
+    assert other.num_computed_tokens == 32
+    other.reserve(len(text))
+    assert torch.equal(model.forward([Span(other, text[32:], scored=1)])[0], whole[-1])
 
 
 def dirty_pool(model):

@@ -24,6 +24,7 @@ def our_logits(model, text, decodes=9):
             results.setdefault(kind, {})[(*tokens, tree.tokens[0], *tree.tokens_to(node))] = row
 
     table = model.new_table("")
+    table.start_from(table.find_prefix(text[:34]))  # A hybrid model then saves its state after 32.
     for kind, ends in [("prompt", [9, 16, 33, 49 - decodes]), ("decode", range(50 - decodes, 50))]:
         for end in ends:
             run(kind, table, text[: end - 1], Tree(text[end - 1]))
@@ -40,7 +41,7 @@ def our_logits(model, text, decodes=9):
 
     newcomer, fork = model.new_table(""), [*text[:37], 5, 6]
     newcomer.start_from(newcomer.find_prefix(fork))
-    assert newcomer.num_computed_tokens == 37
+    assert newcomer.num_computed_tokens == (32 if model.pool.states else 37)
     run("warm prefix", newcomer, fork, random_tree(random.Random(2), 4))
     return results
 

@@ -2,6 +2,8 @@
 
 from draftline_engine.kv_cache.block_pool import BlockPool
 from draftline_engine.kv_cache.block_table import BlockTable
+from draftline_engine.kv_cache.recurrent_table import RecurrentTable
+from draftline_engine.kv_cache.state_pool import StatePool
 from draftline_engine.kv_cache.windowed_table import WindowedTable
 from draftline_engine.runner.model_runner import ModelRunner
 from draftline_engine.scheduling.scheduler import Scheduler
@@ -54,6 +56,35 @@ class PathsAreNotMovedInWindows(WindowedTable):
         BlockTable.keep_path(self, root_offset, path)
 
 
+class StatesTakeInRejectedNodes(RecurrentTable):
+    def keep_path(self, root_offset, path):
+        BlockTable.keep_path(self, root_offset, path)
+
+
+class EndedRequestsKeepTheirStates(RecurrentTable):
+    def release(self):
+        self.state, self._last_block = -1, None
+        super().release()
+
+
+class EvictedStatesAreStillFound(StatePool):
+    def allocate(self):
+        cached = dict(self._cached)
+        if (state := super().allocate()) in cached:
+            self._children.setdefault(cached[state][0], {})[cached[state][1]] = state
+        return state
+
+    def file(self, state, parent, tokens):
+        if self.find(parent, tokens) not in self._cached:
+            self._children.get(parent, {}).pop(tokens, None)
+        super().file(state, parent, tokens)
+
+
+class NewRequestsGetStaleStates(StatePool):
+    def copy_of(self, source):
+        return self.allocate() if source < 0 and not self.free else super().copy_of(source)
+
+
 class PreemptedRequestsKeepTheirBlocks(Scheduler):
     def _preempt(self, state, schedule):
         _hold_blocks(state.table)
@@ -82,19 +113,22 @@ def _hold_blocks(table):
         table.pool.share(block)
 
 
-def _with_tables(table_class):
+def _with_tables(faulty):
     class Runner(ModelRunner):
         def new_table(self, salt):
-            if issubclass(table_class, WindowedTable) != bool(self.pool.window):
-                return super().new_table(salt)
-            return table_class(self.pool, *[self.pool.window] * bool(self.pool.window), salt)
+            table = super().new_table(salt)
+            if type(table) is not faulty.__base__:
+                return table
+            return faulty(self.pool, *filter(None, [self.pool.window, self.pool.states]), salt)
 
     return Parts(runner=Runner)
 
 
-TABLES = [*BlockTable.__subclasses__(), *WindowedTable.__subclasses__()]
+TABLES = [BlockTable, WindowedTable, RecurrentTable]
+FAULTY_TABLES = [fault for table in TABLES for fault in table.__subclasses__() if fault not in TABLES]
 FAULTS = {
     **{fault.__name__: Parts(pool=fault) for fault in BlockPool.__subclasses__()},
-    **{fault.__name__: _with_tables(fault) for fault in TABLES if fault is not WindowedTable},
+    **{fault.__name__: Parts(states=fault) for fault in StatePool.__subclasses__()},
+    **{fault.__name__: _with_tables(fault) for fault in FAULTY_TABLES},
     **{fault.__name__: Parts(scheduler=fault) for fault in Scheduler.__subclasses__()},
 }

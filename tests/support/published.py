@@ -21,9 +21,30 @@ def _config(kind, layers, hidden, inner, heads, kv_heads, vocabulary, context, *
     }
 
 
+def _qwen3_5(layers, hidden, heads, kv_heads, value_heads, inner, experts=0, chosen=0, is_tied=False):
+    """As published: the text model's config, inside that of a multimodal one."""
+    kind = "qwen3_5_moe" if experts else "qwen3_5"
+    text = _config(f"{kind}_text", layers, hidden, inner, heads, kv_heads, 248320, 262144)
+    text |= {"linear_num_value_heads": value_heads, "attn_output_gate": True, "mtp_num_hidden_layers": 1}
+    text["rope_parameters"] = {"rope_theta": 1e7, "mrope_interleaved": True, "mrope_section": [11, 11, 10]}
+    if experts:
+        text |= dict.fromkeys(["moe_intermediate_size", "shared_expert_intermediate_size"], inner)
+        text |= {"num_experts": experts, "num_experts_per_tok": chosen}
+    return {"model_type": kind, "text_config": text, "tie_word_embeddings": is_tied}
+
+
 GEMMA_4 = {"head_dim": 256, "global_head_dim": 512, "final_logit_softcapping": 30.0}
 LARGE_GEMMA_4 = GEMMA_4 | {"sliding_window": 1024, "attention_k_eq_v": True, "hidden_size_per_layer_input": 0}
 CONFIGS = {
+    "Qwen3.5-0.8B": _qwen3_5(24, 1024, 8, 2, 16, 3584, is_tied=True),
+    "Qwen3.5-2B": _qwen3_5(24, 2048, 8, 2, 16, 6144, is_tied=True),
+    "Qwen3.5-4B": _qwen3_5(32, 2560, 16, 4, 32, 9216, is_tied=True),
+    "Qwen3.5-9B": _qwen3_5(32, 4096, 16, 4, 32, 12288),
+    "Qwen3.5-27B": _qwen3_5(64, 5120, 24, 4, 48, 17408),
+    "Qwen3.5-35B-A3B": _qwen3_5(40, 2048, 16, 2, 32, 512, 256, 8),
+    "Qwen3.5-122B-A10B": _qwen3_5(48, 3072, 32, 2, 64, 1024, 256, 8),
+    "Qwen3.5-397B-A17B": _qwen3_5(60, 4096, 32, 2, 64, 1024, 512, 10),
+    "Qwen3-Next-80B-A3B": _config("qwen3_next", 48, 2048, 5120, 16, 2, 151936, 262144),
     "Mistral-7B-v0.1": _config("mistral", 32, 4096, 14336, 32, 8, 32000, 32768, sliding_window=4096),
     "granite-3.3-8b": _config("granite", 40, 4096, 12800, 32, 8, 49159, 131072, tie_word_embeddings=True),
     "OLMo-2-7B": _config("olmo2", 32, 4096, 11008, 32, 32, 100352, 4096),
@@ -166,7 +187,19 @@ CONFIGS = {
         "tie_word_embeddings": False,
     },
 }
+# With the prediction layer. Each is the hub's count, less that of any vision tower.
+WITH_PREDICTION_LAYER = {
+    "Qwen3.5-122B-A10B": 125_086_497_008 - 451_290_864,
+    "Qwen3.5-397B-A17B": 403_397_928_944 - 456_010_480,
+    "Qwen3-Next-80B-A3B": 81_324_862_720,
+}
 PARAMETERS = {
+    "Qwen3.5-0.8B": 752_393_024,
+    "Qwen3.5-2B": 1_881_825_088,
+    "Qwen3.5-4B": 4_205_751_296,
+    "Qwen3.5-9B": 8_953_803_264,
+    "Qwen3.5-27B": 26_895_998_464,
+    "Qwen3.5-35B-A3B": 34_660_610_688,
     "Mistral-7B-v0.1": 7_241_732_096,
     "granite-3.3-8b": 8_170_864_640,
     "OLMo-2-7B": 7_298_617_344,

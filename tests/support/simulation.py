@@ -57,7 +57,7 @@ class Episode:
             speculation=choose(["off", "auto", "auto", "ladder", "fixed:1", "fixed:16"]),
             draft_blocks=-(-choose([30, 400]) // block_size),
             rope_switch=self._switch,
-            window=choose([0, 0, 2, 9]),
+            **choose([{}, {}, {"window": 2}, {"window": 9}, *({"states": n} for n in (1, 5, 20))]),
             parts=parts,
         )
         self._spares_the_oldest = parts.queue_policy is SHIPPED.queue_policy and not self._switch
@@ -88,6 +88,7 @@ class Episode:
             copies=stats.copies_on_write,
             cached_tokens=total.cached_prompt_tokens,
             accepted_tokens=total.accepted_tokens,
+            tokens_from_saved_states=total.cached_prompt_tokens if stats.states.max_active else 0,
         )
 
     def _tokens(self, count):
@@ -190,6 +191,8 @@ def _accepted_length(candidates, truth):
 
 def _check_blocks(pool, tables):
     _check_pool(pool, tables, [table.blocks for table in tables])
+    if pool.states:
+        _check_states(pool.states, [table for table in tables if table.state >= 0])
     if pool.window:
         _check_pool(pool.window.pool, tables, [t.window_blocks[t.first_held :] for t in tables])
         for table in tables:
@@ -207,3 +210,10 @@ def _check_pool(pool, tables, held_by_each):
         assert len(table.blocks) == pool.blocks_for(table.num_computed_tokens), "a tree's blocks were kept"
         unfinished = blocks[-1:] if table.num_computed_tokens % pool.block_size else []
         assert all(held[block] == 1 for block in unfinished), "a shared block would be written"
+
+
+def _check_states(pool, tables):
+    held = [table.state for table in tables]
+    assert sorted([*pool._free, *pool._cached, *held]) == list(range(pool.size)), "a state is lost or doubled"
+    assert len(held) <= pool.max_active
+    assert sorted(pool.free_entries) == list(range(pool.size, pool.entries)), "a tree's log entries were kept"

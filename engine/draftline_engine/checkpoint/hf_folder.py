@@ -23,7 +23,7 @@ from draftline_engine.errors import LoadError
 from draftline_engine.limits import Limits
 from draftline_engine.request import GenerationDefaults
 
-MULTIMODAL = ("gemma3", "gemma4", "mistral3")  # Their text model is served alone.
+MULTIMODAL = ("gemma3", "gemma4", "mistral3", "qwen3_5", "qwen3_5_moe")  # Their text model is served alone.
 COMPARED_ROWS = 4096
 
 

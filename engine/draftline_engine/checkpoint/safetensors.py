@@ -19,6 +19,7 @@ KEPT_TENSORS = 8  # Small ones, such as scales. The slices of one weight are rea
 WRAPPERS = re.compile(
     r"^(?:base_model\.model\.)?(?:transformer\.|language_model\.|(model\.)language_model\.)?"
 )
+EXPERT = re.compile(r"(.+\.experts)\.(\d+)\.(gate|up|down)_proj\.weight")
 
 
 class Entry(NamedTuple):
@@ -26,6 +27,8 @@ class Entry(NamedTuple):
     key: str
     size: tuple[int, ...]
     dtype: str
+    expert: int | None = None  # If it is one matrix of a stack, or half of one.
+    first_row: int = 0
 
 
 class TensorFiles:
@@ -42,12 +45,12 @@ class TensorFiles:
         return iter(self._entries)
 
     def entry(self, name: str) -> Entry:
-        if name not in self._entries:
+        if not (entry := self._entries.get(name) or self._stacked_expert(name)):
             raise LoadError(
                 f"the weights in {self._folder} lack {name}, which {self._described_by} calls for: "
                 "check that both come from the same model"
             )
-        return self._entries[name]
+        return entry
 
     def size(self, name: str) -> tuple[int, ...]:
         return self.entry(name).size
@@ -68,7 +71,24 @@ class TensorFiles:
 
     def read(self, name: str, *cuts: Sequence[int] | None, index: int | None = None) -> Tensor:
         """The indices that each cut lists, along the first dimensions. `index` first picks one of a stack."""
-        return _read(self._entries[name], cuts, index)
+        if (entry := self.entry(name)).expert is None:
+            return _read(entry, cuts, index)
+        own = range(entry.first_row, entry.first_row + entry.size[0])
+        rows = own if not cuts or cuts[0] is None else [own[row] for row in cuts[0]]
+        return _read(entry, [rows, *cuts[1:]], entry.expert)
+
+    def _stacked_expert(self, name: str) -> Entry | None:
+        """Qwen's files hold a layer's experts apart, or in two stacks: `gate_up_proj` and `down_proj`."""
+        if not (match := EXPERT.fullmatch(name)):
+            return None
+        prefix, expert, part = match[1], int(match[2]), match[3]
+        stack = self._entries.get(f"{prefix}.down_proj" if part == "down" else f"{prefix}.gate_up_proj")
+        if not stack or len(stack.size) != 3 or expert >= stack.size[0]:
+            return None
+        rows = stack.size[1] if part == "down" else stack.size[1] // 2
+        return stack._replace(
+            size=(rows, stack.size[2]), expert=expert, first_row=rows if part == "up" else 0
+        )
 
     def _read_whole(self, name: str) -> Tensor:
         return self.read(name).clone()  # So that the file does not stay mapped.

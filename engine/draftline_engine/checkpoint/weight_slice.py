@@ -32,7 +32,7 @@ class WeightSlice:
     @property
     def kept_size(self) -> tuple[int, ...]:
         cuts = zip((self.rows, self.columns), self.size, strict=False)
-        return tuple(size if cut is None else len(cut) for cut, size in cuts)
+        return *(size if cut is None else len(cut) for cut, size in cuts), *self.size[2:]
 
     @property
     def bias(self) -> "WeightSlice":

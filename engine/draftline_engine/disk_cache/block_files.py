@@ -2,6 +2,7 @@
 
 A file is a header, a SHA-256 of its name and the block's bytes, and those bytes. Its name is a hash of the
 engine's identity and the block's own hash, which covers the tenant, the salt and every token up to its end.
+A recurrent state at a block's end has a file of the same form, under another identity.
 """
 
 import hashlib
@@ -29,6 +30,9 @@ class BlockFiles:
         self.folder = folder
         self.block_bytes = block_bytes
         self._identity = HEADER + identity
+
+    def for_states(self, state_bytes: int) -> "BlockFiles":
+        return BlockFiles(self.folder, self._identity + b"recurrent state", state_bytes)
 
     def __contains__(self, block_hash: bytes) -> bool:
         """By what was last seen of the folder, so it never waits."""

@@ -6,12 +6,14 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from draftline_engine.disk_cache.block_copier import BlockCopier
 from draftline_engine.disk_cache.block_files import BlockFiles
+from draftline_engine.kv_cache.recurrent_table import RecurrentTable
 from draftline_engine.scheduling.request_state import RequestState
 
 THREADS = 2
@@ -24,15 +26,22 @@ PAUSE_SECONDS = 60  # Once the credit is spent, nothing is read for so long.
 logger = logging.getLogger(__name__)
 
 
+Wanted = deque[tuple[BlockFiles, bytes]]  # Files to read, by their blocks' hashes.
+
+
 @dataclass
 class Reading:
-    has_first: Future[bool]
-    unasked: deque[bytes]  # The hashes of its further blocks.
+    place: int  # Of the next block, in the request's table.
+    lookup: Future[Wanted]
     asked: deque[Future[NDArray[np.uint8] | None]] = field(default_factory=deque)
 
     @property
-    def is_miss(self) -> bool:
-        return self.has_first.done() and not self.has_first.result()
+    def unasked(self) -> Wanted:
+        return self.lookup.result() if self.lookup.done() else deque()
+
+    @property
+    def is_over(self) -> bool:
+        return self.lookup.done() and not (self.asked or self.unasked)
 
 
 class BlockReader:
@@ -41,6 +50,7 @@ class BlockReader:
     def __init__(
         self,
         files: BlockFiles,
+        state_files: BlockFiles | None,
         copier: BlockCopier,
         max_ahead: int,
         compute_seconds: Callable[[], float],
@@ -49,6 +59,7 @@ class BlockReader:
         """`compute_seconds` gives what a prefill takes for one block."""
         self.hit_tokens = 0
         self._files = files
+        self._state_files = state_files
         self._copier = copier
         self._max_ahead = max_ahead
         self._compute_seconds = compute_seconds
@@ -66,27 +77,31 @@ class BlockReader:
         """`hashes` are those of the full blocks that the request lacks."""
         if not hashes or self._clock() < self._paused_until:
             return
-        reading = Reading(self._lookup_thread.submit(self._files.exists, hashes[0]), deque(hashes))
-        wait([reading.has_first], LOOKUP_SECONDS)
-        if not reading.is_miss:
+        place = state.table.num_computed_tokens // state.table.pool.block_size
+        reading = Reading(place, self._lookup_thread.submit(self._look_up, hashes))
+        wait([reading.lookup], LOOKUP_SECONDS)
+        if not self._readings:
+            self._asked_at = self._clock()
+        if not reading.is_over:
             self._readings[state] = reading
             self._read_ahead()
 
     def stop(self, state: RequestState) -> None:
         if reading := self._readings.pop(state, None):
-            reading.has_first.cancel()
+            reading.lookup.cancel()
             for future in reading.asked:
                 future.cancel()
 
     def advance(self, seconds: float) -> RequestState | None:
         """Wait at most so long, and put the blocks that came in place. Returns the request that read."""
-        for state in [state for state, reading in self._readings.items() if reading.is_miss]:
+        for state in [state for state, reading in self._readings.items() if reading.is_over]:
             self.stop(state)
         if not self._readings:
             return None
         self._read_ahead()
         (state, reading), start = next(iter(self._readings.items())), self._clock()
-        is_behind = bool(wait(reading.asked, seconds).not_done)
+        pending: list[Future[Any]] = [reading.lookup, *reading.asked]
+        is_behind = bool(wait(pending, seconds).not_done)
         # If the disk has kept up, the time since it was asked went to other requests' steps.
         waiting_since = self._asked_at if is_behind else start
         if not self._take_blocks(state, reading):
@@ -95,25 +110,45 @@ class BlockReader:
         self._read_ahead()
         return state
 
+    def _look_up(self, hashes: Sequence[bytes]) -> Wanted:
+        """For a hybrid model, blocks are of use only up to a recurrent state, which comes last."""
+        if not self._files.exists(hashes[0]):
+            return deque()
+        wanted = deque((self._files, each) for each in hashes)
+        while wanted and self._state_files:
+            if self._state_files.exists(last := wanted[-1][1]):
+                return wanted + deque([(self._state_files, last)])
+            wanted.pop()
+        return wanted
+
     def _take_blocks(self, state: RequestState, reading: Reading) -> bool:
-        """Returns whether more will come. A missing block ends the reading, and so does a full KV cache."""
+        """Returns whether more will come. A missing file ends the reading, and so does a full KV cache."""
         table, size, earned = state.table, state.table.pool.block_size, self._compute_seconds()
         while reading.asked and reading.asked[0].done():
-            data, place = reading.asked.popleft().result(), table.num_computed_tokens // size
-            if data is None or not table.reserve((place + 1) * size):
+            if (data := reading.asked.popleft().result()) is None:
                 return False
-            self._copier.write(table.blocks_at(place), data)
-            self.hit_tokens += (place + 1) * size - table.num_computed_tokens
-            table.advance(state.tokens, (place + 1) * size)
-            self._credit += earned
-        return bool(reading.asked or reading.unasked)
+            before = table.num_computed_tokens
+            if isinstance(table, RecurrentTable) and reading.is_over:
+                self._copier.write_state(table.state, data)
+                table.restore(state.tokens, reading.place * size)
+            elif table.reserve((reading.place + 1) * size):
+                self._copier.write(table.blocks_at(reading.place), data)
+                reading.place += 1
+                self._credit += earned
+                if not isinstance(table, RecurrentTable):
+                    table.advance(state.tokens, reading.place * size)
+            else:
+                return False
+            self.hit_tokens += table.num_computed_tokens - before
+        return not reading.is_over
 
     def _read_ahead(self) -> None:
         if reading := next(iter(self._readings.values()), None):
-            if not reading.asked:
+            if reading.unasked and not reading.asked:
                 self._asked_at = self._clock()
             while reading.unasked and len(reading.asked) < self._max_ahead:
-                reading.asked.append(self._threads.submit(self._files.read, reading.unasked.popleft()))
+                files, block_hash = reading.unasked.popleft()
+                reading.asked.append(self._threads.submit(files.read, block_hash))
 
     def _charge(self, since: float) -> None:
         self._asked_at = now = self._clock()

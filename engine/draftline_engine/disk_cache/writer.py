@@ -1,28 +1,38 @@
-"""Saves full blocks. They are copied out of the KV cache between steps, and a thread writes the copies."""
+"""Saves full blocks or recurrent states. They are copied out between steps, and a thread writes them."""
 
 from collections import OrderedDict, deque
-from concurrent.futures import Future, ThreadPoolExecutor, wait
+from collections.abc import Callable
+from concurrent.futures import Executor, Future, wait
 
-from draftline_engine.disk_cache.block_copier import BlockCopier
+import numpy as np
+from numpy.typing import NDArray
+
 from draftline_engine.disk_cache.block_files import BlockFiles
-from draftline_engine.kv_cache.block_pool import BlockPool
 from draftline_engine.kv_cache.prefix_index import FullBlock
 
 
 class BlockWriter:
     """It holds no block, so one that is evicted while the disk is behind is simply not saved."""
 
-    def __init__(self, files: BlockFiles, copier: BlockCopier, pool: BlockPool, max_copies: int) -> None:
+    def __init__(
+        self,
+        files: BlockFiles,
+        copy_out: Callable[[FullBlock], NDArray[np.uint8] | None],
+        max_queued: int,
+        max_copies: int,
+        thread: Executor,
+    ) -> None:
+        """`copy_out` gives nothing for a block that has left the memory."""
         self._files = files
-        self._copier = copier
-        self._pool = pool
+        self._copy_out = copy_out
+        self._max_queued = max_queued
         self._max_copies = max_copies
         # Both hold when each block was used.
         self._unsaved: OrderedDict[FullBlock, int] = OrderedDict()
         self._untouched: OrderedDict[bytes, int] = OrderedDict()
         self._writing: deque[Future[None]] = deque()
         self._touching: Future[None] | None = None
-        self._thread = ThreadPoolExecutor(1, "write-blocks")
+        self._thread = thread
 
     @property
     def num_unwritten(self) -> int:
@@ -34,7 +44,7 @@ class BlockWriter:
         else:
             self._unsaved[block] = used_at
         for queue in (self._unsaved, self._untouched):
-            if len(queue) > self._pool.size:
+            if len(queue) > self._max_queued:
                 queue.popitem(last=False)
 
     def advance(self, seconds: float = 0) -> None:
@@ -50,6 +60,5 @@ class BlockWriter:
             self._untouched = OrderedDict()
         while self._unsaved and len(self._writing) < self._max_copies:
             block, used_at = self._unsaved.popitem(last=False)
-            if block.hash not in self._files and (places := self._pool.find(block)):
-                data = self._copier.read(places)
+            if block.hash not in self._files and (data := self._copy_out(block)) is not None:
                 self._writing.append(self._thread.submit(self._files.write, block.hash, data, used_at))

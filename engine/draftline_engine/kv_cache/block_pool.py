@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from draftline_engine.kv_cache.prefix_index import FullBlock, PrefixIndex
+from draftline_engine.kv_cache.state_pool import StatePool
 
 
 class SlidingWindow(NamedTuple):
@@ -24,9 +25,11 @@ class BlockPool:
         block_size: int,
         rope_switch: int | None = None,
         window: SlidingWindow | None = None,
+        states: StatePool | None = None,
     ) -> None:
         self.size = blocks
         self.window = window
+        self.states = states  # For a model's recurrent layers.
         self.rope_switch = rope_switch  # Past this length, LongRoPE changes every key of a text.
         self.block_size = block_size
         self.index = PrefixIndex()

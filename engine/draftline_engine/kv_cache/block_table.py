@@ -7,6 +7,8 @@ from typing import NamedTuple
 
 from draftline_engine.kv_cache.block_pool import BlockPool
 from draftline_engine.kv_cache.prefix_index import FullBlock, Tokens, first_hash, next_hash
+from draftline_engine.tree import MAX_NODES
+from draftline_kernels.recurrent import NONE
 
 
 class Prefix(NamedTuple):
@@ -18,6 +20,8 @@ class Prefix(NamedTuple):
     partial_block: int  # Holds the rest, if `length` ends inside a block.
     position_offset: int
     window_blocks: Sequence[int] = ()  # Those that hold the last window, in the window's own pool.
+    state: int = NONE  # The recurrent state at its end.
+    save_at: Sequence[int] = ()  # The lengths at which a later request may want such a state.
 
 
 class BlockTable:
@@ -52,6 +56,10 @@ class BlockTable:
     def max_capacity(self) -> int:
         """The capacity that it would have with every available block."""
         return self.capacity + self.pool.available * self.pool.block_size
+
+    def max_nodes(self, root_offset: int) -> int:
+        """The largest tree that it could reserve."""
+        return min(MAX_NODES, self.max_capacity - root_offset)
 
     def slot(self, offset: int) -> int:
         block, within = divmod(offset, self.pool.block_size)
@@ -102,6 +110,10 @@ class BlockTable:
             prefix.position_offset,
         )
 
+    def will_share(self, own: Sequence[int], theirs: Sequence[int], length: int) -> bool:
+        """Whether another request gains by waiting for it. Their tokens agree for at least that length."""
+        return self.num_computed_tokens < length
+
     def reserve(self, slots: int) -> bool:
         """Grow to that many slots, or change nothing and return False."""
         if slots > self.max_capacity:
@@ -109,6 +121,10 @@ class BlockTable:
         while self.capacity < slots:
             self.blocks.append(self.pool.allocate())
         return True
+
+    def reserve_tree(self, root_offset: int, nodes: int) -> None:
+        """For at most `max_nodes`."""
+        self.reserve(root_offset + nodes)
 
     def keep_path(self, root_offset: int, path: Sequence[int]) -> None:
         """Move a tree's accepted nodes up behind its root."""

@@ -59,7 +59,7 @@ class PrefixIndex:
         siblings = self._children.get(parent, [])
         place = bisect_left(siblings, (tokens, -1))
         neighbours = siblings[max(place - 1, 0) : place + 1]
-        return max(((_common_length(tokens, held), block) for held, block in neighbours), default=(0, -1))
+        return max(((common_length(tokens, held), block) for held, block in neighbours), default=(0, -1))
 
     def is_redundant(self, block: int) -> bool:
         """Whether another block starts with all that this one holds."""
@@ -70,7 +70,7 @@ class PrefixIndex:
         return any(other != block and held[: len(tokens)] == tokens for held, other in neighbours)
 
 
-def _common_length(first: Tokens, second: Tokens) -> int:
+def common_length(first: Sequence[int], second: Sequence[int]) -> int:
     if first == second:
         return len(first)
     differences = (i for i, (a, b) in enumerate(zip(first, second, strict=False)) if a != b)

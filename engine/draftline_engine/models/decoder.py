@@ -16,6 +16,7 @@ from draftline_engine.models.model import FINAL, Tables, Taps
 from draftline_engine.models.support import require
 from draftline_engine.models.weights import WeightRole, Weights
 from draftline_kernels import CacheLayout, Matrix, Ops, Rows
+from draftline_kernels.recurrent import StateLayout
 
 FULL, SLIDING = "full_attention", "sliding_attention"  # A config's `layer_types`.
 
@@ -78,6 +79,7 @@ def run_layers(
 
 class Decoder(ABC):
     rope_switch: int | None
+    scope = "model"  # What the names of its layers and its last norm start with.
     has_windows = False  # Whether transformers' model of this family reads `sliding_window`.
 
     def __init__(self, config: PreTrainedConfig, weights: Weights) -> None:
@@ -88,20 +90,18 @@ class Decoder(ABC):
         if not self.has_windows and any(map(self._window, indices)):
             raise Unsupported(f"a sliding_window of {config.sliding_window} tokens")
         self._caches = LayerCaches([self._cache(weights, index) for index in indices])
-        self.cache_layouts = self._caches.layouts
+        self.cache_layouts, self.state_layout = self._caches.layouts, self._caches.state_layout
 
-        table, self._has_head = (config.vocab_size, config.hidden_size), weights.shard.rank == 0
-        self.head_slice = WeightSlice("model.embed_tokens.weight", table)
-        embedding = head = weights.matrix(self.head_slice, role=WeightRole.TABLE)
-        if self._has_head and not config.tie_word_embeddings:
-            self.head_slice = WeightSlice("lm_head.weight", table)
-            head = weights.matrix(self.head_slice, role=WeightRole.TABLE)
-        self.tables = Tables(embedding, head)
+        self._has_head = weights.shard.rank == 0
+        self._has_own_head = self._has_head and not config.tie_word_embeddings
+        head = "lm_head" if self._has_own_head else "model.embed_tokens"
+        self.head_slice = WeightSlice(f"{head}.weight", (config.vocab_size, config.hidden_size))
+        self.tables = self._tables(weights)
         self._layers = [self._layer(weights, index) for index in indices]
-        self._final_norm = self._norm(weights, "model.norm", config.hidden_size)
+        self._final_norm = self._norm(weights, f"{self.scope}.norm", config.hidden_size)
 
     @abstractmethod
-    def _cache(self, weights: Weights, index: int) -> CacheLayout | None:
+    def _cache(self, weights: Weights, index: int) -> CacheLayout | StateLayout | None:
         """What that layer caches."""
 
     @abstractmethod
@@ -116,6 +116,16 @@ class Decoder(ABC):
     def forward(self, ops: Ops[Rows], taps: Taps) -> Rows:
         x = run_layers(ops, self._embed(ops), self._layers, self._final_norm, self.config.rms_norm_eps, taps)
         return self._logits(ops, x) if self._has_head else x
+
+    def _tables(self, weights: Weights) -> Tables:
+        embedding = weights.matrix(
+            WeightSlice("model.embed_tokens.weight", self.head_slice.size), role=WeightRole.TABLE
+        )
+        head = weights.matrix(self.head_slice, role=WeightRole.TABLE) if self._has_own_head else embedding
+        return Tables(embedding, head)
+
+    def _prefix(self, index: int) -> str:
+        return f"{self.scope}.layers.{index}"
 
     def _embed(self, ops: Ops[Rows]) -> Rows:
         return ops.embed(self.tables.embedding)

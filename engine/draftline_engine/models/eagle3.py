@@ -53,6 +53,7 @@ class Eagle3:
         head_dim, kv_heads = positive_int("head_dim", config.head_dim), config.num_key_value_heads
         rotary = RotaryEmbedding(config, weights, head_dim, may_be_partial=True)
         self.rope_switch = rotary.switch
+        self.state_layout = None
         self.cache_layouts = [
             CacheLayout(1, kv_heads, head_dim, head_dim, config.num_attention_heads // kv_heads)
         ]

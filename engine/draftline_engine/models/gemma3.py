@@ -5,7 +5,6 @@ from dataclasses import replace
 from torch import Tensor
 from transformers import PreTrainedConfig
 
-from draftline_engine.checkpoint.weight_slice import WeightSlice
 from draftline_engine.models.decoder import Layer
 from draftline_engine.models.layers.attention import GQA
 from draftline_engine.models.layers.transforms import Normed
@@ -70,4 +69,4 @@ class Gemma3(Gemma):
         return replace(super()._attention(weights, index), scale=scale)
 
     def _norm(self, weights: Weights, name: str, width: int) -> Tensor:
-        return 1 + weights.constant(WeightSlice(f"{name}.weight", (width,), may_be_zero=True))
+        return weights.centered_norm(name, width)

@@ -20,6 +20,7 @@ from draftline_engine.models.support import positive_int
 from draftline_engine.models.weights import WeightRole, Weights
 from draftline_kernels import CacheLayout, ExpertOptions, Matrix, Ops, Rows
 from draftline_kernels.ops import GEGLU
+from draftline_kernels.recurrent import StateLayout
 
 
 @dataclass(frozen=True)
@@ -70,7 +71,7 @@ class LayerEnd:
 
 
 class Gemma4(Gemma):
-    def _cache(self, weights: Weights, index: int) -> CacheLayout | None:
+    def _cache(self, weights: Weights, index: int) -> CacheLayout | StateLayout | None:
         return None if self._borrows_cache(index) else super()._cache(weights, index)
 
     def _layer(self, weights: Weights, index: int) -> Layer:

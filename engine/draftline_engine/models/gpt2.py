@@ -46,6 +46,7 @@ class Gpt2:
             raise Unsupported(f"activation_function = {config.activation_function!r}")
         hidden, context, head_dim = config.n_embd, config.n_positions, config.n_embd // config.n_head
         self.context_length: int = context
+        self.state_layout = None
         self.cache_layouts = [
             CacheLayout(config.n_layer, config.n_head // weights.shard.world_size, head_dim, head_dim)
         ]

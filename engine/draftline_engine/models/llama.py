@@ -14,6 +14,7 @@ from draftline_engine.models.layers.transforms import Transform
 from draftline_engine.models.weights import Weights
 from draftline_kernels import CacheLayout
 from draftline_kernels.ops import SWIGLU
+from draftline_kernels.recurrent import StateLayout
 
 
 class Llama(Decoder):
@@ -26,15 +27,15 @@ class Llama(Decoder):
         self._rope_tables: dict[str | None, Tensor] = {}
         super().__init__(config, weights)
 
-    def _cache(self, weights: Weights, index: int) -> CacheLayout | None:
+    def _cache(self, weights: Weights, index: int) -> CacheLayout | StateLayout | None:
         return self._heads(weights, index).cache_layout(self._window(index))
 
     def _layer(self, weights: Weights, index: int) -> Layer:
         attention, mlp = self._attention(weights, index), self._mlp(weights, index)
-        return Layer.of(weights, f"model.layers.{index}", self.config.hidden_size, attention, mlp)
+        return Layer.of(weights, self._prefix(index), self.config.hidden_size, attention, mlp)
 
     def _attention(self, weights: Weights, index: int) -> GQA:
-        heads, prefix = self._heads(weights, index), f"model.layers.{index}.self_attn"
+        heads, prefix = self._heads(weights, index), f"{self._prefix(index)}.self_attn"
         size = self.config.hidden_size, heads.queries * heads.dim
         output = WeightSlice(f"{prefix}.o_proj.weight", size, columns=heads.own_queries)
         return GQA(
@@ -73,7 +74,7 @@ class Llama(Decoder):
         return ColumnParallelLinear(weights, self._qkv_slices(index, heads), has_bias=self._biases()[0])
 
     def _qkv_slices(self, index: int, heads: Heads) -> list[WeightSlice]:
-        prefix, hidden = f"model.layers.{index}.self_attn", self.config.hidden_size
+        prefix, hidden = f"{self._prefix(index)}.self_attn", self.config.hidden_size
         return [
             WeightSlice(f"{prefix}.q_proj.weight", (heads.queries * heads.dim, hidden), heads.own_queries),
             WeightSlice(f"{prefix}.k_proj.weight", (heads.keys * heads.dim, hidden), heads.own_keys),
@@ -84,7 +85,7 @@ class Llama(Decoder):
         if not self.has_qk_norm:
             return None
         norms = (
-            self._norm(weights, f"model.layers.{index}.self_attn.{name}_norm", heads.dim).repeat(
+            self._norm(weights, f"{self._prefix(index)}.self_attn.{name}_norm", heads.dim).repeat(
                 len(own) // heads.dim
             )
             for name, own in [("q", heads.own_queries), ("k", heads.own_keys)]
@@ -94,4 +95,4 @@ class Llama(Decoder):
     def _mlp_slices(self, weights: Weights, index: int) -> MlpSlices:
         inner = self.config.intermediate_size
         own = weights.shard.split(inner, "intermediate_size")
-        return mlp_slices(f"model.layers.{index}.mlp", self.config.hidden_size, inner, own)
+        return mlp_slices(f"{self._prefix(index)}.mlp", self.config.hidden_size, inner, own)

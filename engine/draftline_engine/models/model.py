@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, NamedTuple, Protocol
 
 from draftline_kernels import CacheLayout, Matrix, Ops, Rows
+from draftline_kernels.recurrent import StateLayout
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -27,6 +28,10 @@ class Model(Protocol):
     @property
     def cache_layouts(self) -> Sequence[CacheLayout]:
         """That of the layers with full attention, and then that of any with a sliding window."""
+
+    @property
+    def state_layout(self) -> StateLayout | None:
+        """That of any recurrent layers."""
 
     @property
     def context_length(self) -> int: ...

@@ -1,5 +1,7 @@
 """Qwen2 and Qwen2.5, with a bias on the QKV projection, and Qwen3, with a QK norm and perhaps experts."""
 
+from transformers import PreTrainedConfig
+
 from draftline_engine.checkpoint.weight_slice import WeightSlice
 from draftline_engine.models.layers.mlp import mlp_slices
 from draftline_engine.models.layers.moe import MoE, top_k_routing
@@ -27,16 +29,25 @@ class Qwen3(Llama):
 
 class Qwen3Moe(Qwen3):
     def _mlp(self, weights: Weights, index: int) -> Transform:
-        config, prefix = self.config, f"model.layers.{index}.mlp"
-        count, hidden, inner = config.num_experts, config.hidden_size, config.moe_intermediate_size
-        if not count or index in config.mlp_only_layers or (index + 1) % config.decoder_sparse_step:
+        if not has_experts(self.config, index):
             return super()._mlp(weights, index)
-        count = positive_int("num_local_experts", count)
-        own = weights.shard.split(inner, "moe_intermediate_size")
-        return MoE(
-            weights,
-            WeightSlice(f"{prefix}.gate.weight", (count, hidden)),
-            [mlp_slices(f"{prefix}.experts.{expert}", hidden, inner, own) for expert in range(count)],
-            top_k_routing(count, config.num_experts_per_tok, config.norm_topk_prob),
-            options=ExpertOptions(softmax=True),
-        )
+        return routed_experts(self.config, weights, f"{self._prefix(index)}.mlp", self.config.norm_topk_prob)
+
+
+def has_experts(config: PreTrainedConfig, index: int) -> bool:
+    if not getattr(config, "num_experts", 0) or index in getattr(config, "mlp_only_layers", ()):
+        return False
+    return not (index + 1) % getattr(config, "decoder_sparse_step", 1)
+
+
+def routed_experts(config: PreTrainedConfig, weights: Weights, prefix: str, normalizes: bool) -> MoE:
+    count = positive_int("num_local_experts", config.num_experts)
+    hidden, inner = config.hidden_size, config.moe_intermediate_size
+    own = weights.shard.split(inner, "moe_intermediate_size")
+    return MoE(
+        weights,
+        WeightSlice(f"{prefix}.gate.weight", (count, hidden)),
+        [mlp_slices(f"{prefix}.experts.{expert}", hidden, inner, own) for expert in range(count)],
+        top_k_routing(count, config.num_experts_per_tok, normalizes),
+        options=ExpertOptions(softmax=True),
+    )

@@ -9,6 +9,7 @@ from transformers import PreTrainedConfig
 from draftline_engine.checkpoint.quantization import UNQUANTIZED, Quantization
 from draftline_engine.errors import Unsupported
 from draftline_engine.models.deepseek import DeepseekV3
+from draftline_engine.models.deepseek_mtp import DeepseekMTP
 from draftline_engine.models.gemma3 import Gemma3
 from draftline_engine.models.gemma4 import Gemma4
 from draftline_engine.models.gpt2 import Gpt2
@@ -20,10 +21,13 @@ from draftline_engine.models.model import Model
 from draftline_engine.models.olmo2 import Olmo2
 from draftline_engine.models.phi import Phi3
 from draftline_engine.models.qwen import Qwen2, Qwen3, Qwen3Moe
+from draftline_engine.models.qwen3_5 import Qwen35
+from draftline_engine.models.qwen3_5_mtp import Qwen35MTP
 from draftline_engine.models.smollm3 import SmolLM3
 from draftline_engine.models.weight_counter import WeightCounter
 from draftline_engine.models.weights import UNSHARDED, Shard, Weights
 from draftline_kernels import CacheLayout, Precision
+from draftline_kernels.recurrent import StateLayout
 
 Architecture = Callable[[PreTrainedConfig, Weights], Model]
 
@@ -42,8 +46,16 @@ ARCHITECTURES: dict[str, Architecture] = {
     "phi3": Phi3,
     "qwen2": Qwen2,
     "qwen3": Qwen3,
+    "qwen3_5_moe_text": Qwen35,
+    "qwen3_5_text": Qwen35,
     "qwen3_moe": Qwen3Moe,
+    "qwen3_next": Qwen35,
     "smollm3": SmolLM3,
+}
+# An architecture's multi-token prediction layer, and the config's key that may say that it has none.
+PREDICTION_LAYERS: dict[Architecture, tuple[Architecture, str]] = {
+    DeepseekV3: (DeepseekMTP, "num_nextn_predict_layers"),
+    Qwen35: (Qwen35MTP, "mtp_num_hidden_layers"),
 }
 
 
@@ -52,6 +64,7 @@ class ShardShape(NamedTuple):
 
     counter: WeightCounter
     cache_layouts: Sequence[CacheLayout]
+    state_layout: StateLayout | None
     context_length: int
 
 
@@ -68,7 +81,7 @@ class ModelShape:
         self.quantization = quantization
         self._architecture = architecture or ARCHITECTURES[config.model_type]
         self._shards: dict[tuple[int, int], ShardShape] = {}
-        counter, self.cache_layouts, self.context_length = self.for_shard(UNSHARDED)
+        counter, self.cache_layouts, self.state_layout, self.context_length = self.for_shard(UNSHARDED)
         if min(config.num_hidden_layers, self.context_length) < 1:
             raise Unsupported("no layers or no positions")
         for name in config.architectures or ():
@@ -82,7 +95,9 @@ class ModelShape:
         key = shard.rank, shard.world_size
         if key not in self._shards:
             model = self._architecture(self.config, counter := WeightCounter(shard))
-            self._shards[key] = ShardShape(counter, model.cache_layouts, model.context_length)
+            self._shards[key] = ShardShape(
+                counter, model.cache_layouts, model.state_layout, model.context_length
+            )
         return self._shards[key]
 
     @property
@@ -92,6 +107,13 @@ class ModelShape:
 
     def build(self, weights: Weights) -> Model:
         return self._architecture(self.config, weights)
+
+    def prediction_layer(self) -> "ModelShape | None":
+        if self._architecture not in PREDICTION_LAYERS:
+            return None
+        layer, key = PREDICTION_LAYERS[self._architecture]
+        count: int = getattr(self.config, key, 1)
+        return ModelShape(self.config, layer, self.quantization) if count else None
 
     def with_config(self, **changes: Any) -> "ModelShape":
         config = copy.deepcopy(self.config)

@@ -98,3 +98,7 @@ class Weights(ABC):
 
     def norm(self, name: str, width: int) -> Tensor:
         return self.constant(WeightSlice(f"{name}.weight", (width,)))
+
+    def centered_norm(self, name: str, width: int) -> Tensor:
+        """One that is stored as its distance from 1."""
+        return 1 + self.constant(WeightSlice(f"{name}.weight", (width,), may_be_zero=True))

@@ -59,7 +59,10 @@ class Group(Ranks):
         if isinstance(order, ForwardBatch):
             arrays += (getattr(order.step, name).ravel().view(np.int32) for name in STEP_FIELDS)
         else:
-            arrays += np.array(order.blocks, np.int32), np.array([order.incoming_bytes]).view(np.int32)
+            arrays += (
+                np.array(order.blocks, np.int32),
+                np.array([order.incoming_bytes, order.is_state]).view(np.int32),
+            )
         sizes = [*map(len, arrays), *[ABSENT] * (MAX_ARRAYS - len(arrays))]
         self._broadcast(torch.tensor(sizes))
         self._broadcast(torch.from_numpy(np.concatenate(arrays)))
@@ -71,11 +74,12 @@ class Group(Ranks):
         arrays = (part.numpy().copy() for part in words.split(sizes))
         copies = SlotCopies(*(next(arrays).tolist() for _ in SlotCopies._fields))
         if ABSENT in header:
-            blocks, incoming_bytes = arrays
-            return BlockTransfer(copies, blocks.tolist(), incoming_bytes.view(np.int64).item())
+            blocks, numbers = arrays
+            incoming_bytes, is_state = numbers.view(np.int64).tolist()
+            return BlockTransfer(copies, blocks.tolist(), incoming_bytes, bool(is_state))
         step = dict(zip(STEP_FIELDS, arrays, strict=True))
         step["masks"] = step["masks"].view(np.uint64)
-        for name in ("block_tables", "window_tables"):
+        for name in ("block_tables", "window_tables", "node_entries"):
             step[name] = step[name].reshape(len(step["lengths"]), -1)
         return ForwardBatch(copies, Step(**step))
 

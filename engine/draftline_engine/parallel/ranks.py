@@ -17,6 +17,7 @@ class BlockTransfer(NamedTuple):
     copies: SlotCopies
     blocks: Sequence[int]  # One in each pool.
     incoming_bytes: int = 0  # For each rank. With none, the block goes out.
+    is_state: bool = False  # It moves a recurrent state, which `blocks` names.
 
 
 class Ranks:

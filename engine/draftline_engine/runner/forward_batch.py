@@ -7,10 +7,12 @@ from typing import NamedTuple, cast
 import numpy as np
 
 from draftline_engine.kv_cache.block_table import BlockTable
+from draftline_engine.kv_cache.recurrent_table import RecurrentTable
 from draftline_engine.kv_cache.windowed_table import WindowedTable
 from draftline_engine.runner.work import Work
 from draftline_engine.tree import Tree
 from draftline_kernels import Step
+from draftline_kernels.recurrent import NONE
 
 
 @dataclass(frozen=True, slots=True)
@@ -48,6 +50,7 @@ class SlotCopies(NamedTuple):
     destinations: Sequence[int]
     window_sources: Sequence[int] = ()
     window_destinations: Sequence[int] = ()
+    state_updates: Sequence[int] = ()
 
 
 class ForwardBatch(NamedTuple):
@@ -101,6 +104,8 @@ def build_step(spans: Sequence[Span]) -> Step:
         block_tables=block_tables,
         output_rows=np.array(output_rows, np.int32),
     )
+    if isinstance(spans[0].table, RecurrentTable):
+        return _with_states(step, spans)
     return _with_windows(step, spans) if isinstance(spans[0].table, WindowedTable) else step
 
 
@@ -113,3 +118,20 @@ def _with_windows(step: Step, spans: Sequence[Span]) -> Step:
         slots += (table.window_slot(root + node) for node in span.nodes)
         block_table[table.first_held : len(table.blocks)] = table.window_blocks[table.first_held :]
     return replace(step, window_slots=np.array(slots, np.int32), window_tables=block_tables)
+
+
+def _with_states(step: Step, spans: Sequence[Span]) -> Step:
+    states: list[int] = []
+    saved: list[int] = []
+    node_entries = np.zeros((len(spans), max(1, *(span.nodes.stop for span in spans))), np.int32)
+    for span, entries in zip(spans, node_entries, strict=True):
+        table = cast(RecurrentTable, span.table)
+        states.append(table.state)
+        saved += table.take_in(len(span.tokens)) + [NONE] * len(span.nodes)
+        entries[: span.nodes.stop] = table.node_entries(span.nodes.stop)
+    return replace(
+        step,
+        states=np.array(states, np.int32),
+        saved_states=np.array(saved, np.int32),
+        node_entries=node_entries,
+    )

@@ -4,16 +4,18 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from functools import cached_property
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, cast
 
 import numpy as np
 
 from draftline_engine.kv_cache.block_pool import BlockPool
 from draftline_engine.kv_cache.block_table import BlockTable
+from draftline_engine.kv_cache.recurrent_table import RecurrentTable
 from draftline_engine.kv_cache.windowed_table import WindowedTable
 from draftline_engine.models.model import Model, Taps
 from draftline_engine.runner.forward_batch import ForwardBatch, SlotCopies, Span, build_step
 from draftline_kernels import Backend, Cache
+from draftline_kernels.recurrent import StateCache
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
@@ -34,6 +36,7 @@ class ModelRunner:
         before_forward: BatchHook = lambda batch: None,
         after_forward: BatchHook = lambda batch: None,
         kv_caches: Sequence[Cache] = (),
+        states: StateCache | None = None,
     ) -> None:
         self.backend = backend
         self.context_length = model.context_length
@@ -45,17 +48,22 @@ class ModelRunner:
             backend.cache(layout, each.size, each.block_size)
             for layout, each in zip(model.cache_layouts, pool.with_window_pool, strict=True)
         ]
-        self._run = backend.compile(lambda ops: model.forward(ops, taps or {}), *self._kv_caches)
+        if pool.states and model.state_layout and not states:
+            states = backend.state_cache(model.state_layout, pool.states.size, pool.states.entries)
+        self.states = states
+        # A backend with no recurrent layers need not know the last argument.
+        caches = [self._kv_caches[0], None, states] if states else self._kv_caches
+        self._run = backend.compile(lambda ops: model.forward(ops, taps or {}), *caches)
 
     def sibling(self, model: Model, backend: Backend, vocabulary_size: int) -> ModelRunner:
         """A runner on the same KV cache, for a model that computes nearly the same keys and values."""
-        return ModelRunner(model, backend, vocabulary_size, self.pool, kv_caches=self._kv_caches)
+        return ModelRunner(
+            model, backend, vocabulary_size, self.pool, kv_caches=self._kv_caches, states=self.states
+        )
 
     def new_table(self, salt: str, is_scratch: bool = False) -> BlockTable:
         """An empty block table. It shares cached blocks only with tables that have the same salt."""
-        if self.pool.window:
-            return WindowedTable(self.pool, self.pool.window, salt, is_scratch)
-        return BlockTable(self.pool, salt)
+        return new_table(self.pool, salt, is_scratch)
 
     def forward(self, spans: Sequence[Span]) -> Tensor:
         """The logits after each span's nodes, in order. They last until the next call."""
@@ -72,13 +80,16 @@ class ModelRunner:
 
     def take_copies(self) -> SlotCopies:
         """Those that the pools have queued. They must be made before the KV cache is next used."""
-        return SlotCopies(*(slots for pool in self.pool.with_window_pool for slots in pool.take_copies()))
+        copies = SlotCopies(*(slots for pool in self.pool.with_window_pool for slots in pool.take_copies()))
+        return copies._replace(state_updates=self.pool.states.take_updates()) if self.pool.states else copies
 
     def copy_slots(self, copies: SlotCopies) -> None:
         if copies.sources:
             self._kv_caches[0].copy_slots(copies.sources, copies.destinations)
         if copies.window_sources:
             self._kv_caches[1].copy_slots(copies.window_sources, copies.window_destinations)
+        if self.states and copies.state_updates:
+            self.states.update(copies.state_updates)
 
     def read_block(self, blocks: Sequence[int]) -> NDArray[np.uint8]:
         """This rank's keys and values for one block of tokens, which lies in one block of each pool."""
@@ -90,6 +101,21 @@ class ModelRunner:
         for cache, block, part in zip(self._kv_caches, blocks, parts, strict=False):
             cache.write_block(block, part)
 
+    def read_state(self, state: int) -> NDArray[np.uint8]:
+        """This rank's part of a hybrid model's recurrent state."""
+        return cast(StateCache, self.states).read_state(state)
+
+    def write_state(self, state: int, data: NDArray[np.uint8]) -> None:
+        cast(StateCache, self.states).write_state(state, data)
+
     @cached_property
     def _first_cache_bytes(self) -> int:
         return len(self._kv_caches[0].read_block(0))
+
+
+def new_table(pool: BlockPool, salt: str, is_scratch: bool = False) -> BlockTable:
+    if pool.window:
+        return WindowedTable(pool, pool.window, salt, is_scratch)
+    if pool.states:
+        return RecurrentTable(pool, pool.states, salt, is_scratch)
+    return BlockTable(pool, salt)

@@ -57,7 +57,8 @@ class Scheduler:
 
     def add(self, state: RequestState) -> None:
         self.waiting.append(state)
-        self._note_size(state, _cached_prefix(state).length)
+        self._note_size(state, cached := _cached_prefix(state).length)
+        self._announce_forks([state], cached, self.running)
 
     def note_progress(self, state: RequestState) -> None:
         """A running request's table has grown between steps."""
@@ -154,9 +155,16 @@ class Scheduler:
         self.waiting.remove(state)
         self.running.append(state)
         schedule.admitted.append(state)
+        self._announce_forks(self.waiting[: self._max_running], prefix.length, [state])
         if self._lower_tier:
             self._lower_tier.admit(state)
         return True
+
+    def _announce_forks(self, waiting: list[RequestState], cached: int, running: list[RequestState]) -> None:
+        """A recurrent state must be saved where two prompts part, before the first prefill gets there."""
+        for state in waiting if self._pool.states else ():
+            if self._is_being_computed(state, cached, running):
+                return
 
     def _waits_for_lower_tier(self, state: RequestState) -> bool:
         """Whether another request is reading its start. That may take long, so others may pass it."""
@@ -164,13 +172,13 @@ class Scheduler:
         return bool(readers) and self._is_being_computed(state, _cached_prefix(state).length, readers)
 
     def _is_being_computed(self, state: RequestState, cached: int, others: list[RequestState]) -> bool:
-        """Whether waiting one step would find another whole block of the request's start in the cache."""
+        """Whether waiting would find another whole block of the request's start in the cache."""
         end = cached + self._pool.block_size
         return end < len(state.reusable_tokens) and any(
-            other.table.num_computed_tokens < end
-            and other.request.cache_salt == state.request.cache_salt
+            other.request.cache_salt == state.request.cache_salt
             and other.table.position_offset == state.table.position_offset_for(state.tokens)
             and other.tokens[:end] == state.tokens[:end]
+            and other.table.will_share(other.tokens, state.reusable_tokens, end)
             for other in others
         )
 

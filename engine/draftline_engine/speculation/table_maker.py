@@ -129,6 +129,9 @@ class TableMaker:
             spare = max(pool.free, int(EVICTED_SHARE * pool.size)) - pool.blocks_for(len(opening) + MAX_NODES)
             each = pool.blocks_for(QUESTION_TOKENS + len(self._script.turn_change) + ANSWER_TOKENS) + 1
             self._max_texts = max(1, min(spare // each, int(TEXTS_SHARE * self._prefill_budget)))
+            if states := pool.states:
+                spare_states = max(states.free, int(EVICTED_SHARE * states.size))
+                self._max_texts = max(1, min(self._max_texts, spare_states - 1))
             stem.start_from(stem.find_prefix(opening))
             stem.reserve(len(opening))
         if not (unseen := opening[stem.num_computed_tokens : -1][: self._max_texts]):
@@ -186,7 +189,7 @@ class TableMaker:
     def _unknown_words(self) -> Tree:
         """The next tokens that have no entry, each as the first after the opening."""
         stem, tree = self._stem, Tree(self._script.opening[-1])
-        most = min(MAX_NODES, stem.max_capacity - stem.num_computed_tokens) - 1
+        most = stem.max_nodes(stem.num_computed_tokens) - 1
         most = min(most, max(1, int(VOCABULARY_SHARE * self._prefill_budget)))
         tokens = np.arange(self._next_token, min(self._next_token + 8 * most, self._target.vocabulary_size))
         is_known = self.table.knows(contexts_of(tokens[:, None].tolist()), np.zeros_like(tokens))
@@ -194,5 +197,5 @@ class TableMaker:
             tree.add(ROOT, token)
         is_full = len(tree) > most > 0
         self._next_token = tree.tokens[-1] + 1 if is_full else self._next_token + len(tokens)
-        stem.reserve(stem.num_computed_tokens + len(tree))
+        stem.reserve_tree(stem.num_computed_tokens, len(tree))
         return tree

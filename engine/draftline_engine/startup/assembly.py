@@ -68,7 +68,7 @@ def assemble(models: ModelSet, ranks: Ranks = ALONE) -> EngineParts:
         model,
         models.target_backend,
         target.vocabulary_size,
-        models.cache_sizing.pool(model, blocks),
+        models.cache_sizing.pool(model, blocks, target.generation_defaults.eos_token_ids),
         states.taps,
         before_forward=ranks.broadcast,
         after_forward=states.store,
@@ -82,7 +82,7 @@ def assemble(models: ModelSet, ranks: Ranks = ALONE) -> EngineParts:
     if settings.cache_dir:
         copier = BlockCopier(runner, states, ranks)
         if files := open_block_files(models, digests, runner, copier):
-            disk = DiskTier(files, copier, runner.pool, speculator.target_costs, models.prefill_budget)
+            disk = DiskTier(*files, copier, runner.pool, speculator.target_costs, models.prefill_budget)
     trim_heap()
     return EngineParts(
         runner,

@@ -25,8 +25,11 @@ logger = logging.getLogger(__name__)
 
 def open_block_files(
     models: ModelSet, digests: Sequence[object], runner: ModelRunner, copier: BlockCopier
-) -> BlockFiles | None:
-    """`digests` are those of each rank's weights. A folder that cannot serve costs only a warning."""
+) -> tuple[BlockFiles, BlockFiles | None] | None:
+    """The files of blocks, and of any recurrent states. A folder that cannot serve costs only a warning.
+
+    `digests` are those of each rank's weights.
+    """
     path, capacity = models.settings.cache_path, models.settings.cache_dir_size
     try:
         path.mkdir(mode=0o700, parents=True, exist_ok=True)
@@ -39,14 +42,16 @@ def open_block_files(
     if not capacity:
         return None
     probe, block_bytes = _probe(runner, copier)
-    if capacity < 2 * block_bytes:
-        logger.warning("the prefix cache is not kept: --cache-dir-size must be at least %d", 2 * block_bytes)
+    state_bytes = len(copier.read_state(0)) if runner.states else 0
+    if capacity < (least := 2 * (block_bytes + state_bytes)):
+        logger.warning("the prefix cache is not kept: --cache-dir-size must be at least %d", least)
         return None
     if runner.backend.uses_host_memory:
         _prefault(runner, copier, min(folder.stored_bytes, MAX_PREFAULT_BYTES) // block_bytes, block_bytes)
     config, arithmetic = models.target.shape.config.to_json_string(), runner.backend.description
     identity = digests, config, arithmetic, runner.pool.block_size, list(models.tapped_layers), probe
-    return BlockFiles(folder, repr(identity).encode(), block_bytes)
+    files = BlockFiles(folder, repr(identity).encode(), block_bytes)
+    return files, files.for_states(state_bytes) if state_bytes else None
 
 
 def _probe(runner: ModelRunner, copier: BlockCopier) -> tuple[str, int]:

@@ -61,7 +61,10 @@ class ModelDrafterBuilder:
         return BridgedModel(self._runner(source.vocabulary_size), factor * models.prefill_budget, bridge)
 
     def _runner(self, vocabulary_size: int, taps: Taps | None = None) -> ModelRunner:
-        pool = self._models.cache_sizing.pool(self._model, self._target.pool.size)
+        turn_ends = (
+            self._source.generation_defaults.eos_token_ids if self._model.state_layout else frozenset()
+        )
+        pool = self._models.cache_sizing.pool(self._model, self._target.pool.size, turn_ends)
         return ModelRunner(self._model, self._backend, vocabulary_size, pool, taps)
 
     def _hidden_state_drafter(self, target_states: HiddenStateCache) -> Drafter:

@@ -10,6 +10,7 @@ from typing import NamedTuple
 from draftline_engine.checkpoint.eagle3_config import EAGLE3
 from draftline_engine.checkpoint.formats import open_checkpoint
 from draftline_engine.errors import LoadError
+from draftline_engine.kv_cache.state_pool import ENTRIES_PER_STATE, SPARE_ENTRIES
 from draftline_engine.models.model import FINAL
 from draftline_engine.models.weights import UNSHARDED, Indivisible, Shard
 from draftline_engine.runner import hidden_states
@@ -32,6 +33,9 @@ class Footprint(NamedTuple):
     window_block: int  # One of the target's layers with a sliding window.
     draft_window_block: int
     draft_window: int  # In positions.
+    state: int  # One of the target's recurrent states, with its share of log entries.
+    draft_state: int
+    draft_blocks_per_state: int
 
 
 class MemoryClaim(NamedTuple):
@@ -86,11 +90,14 @@ class ModelSet:
     @property
     def max_default_blocks(self) -> int:
         blocks = self.backend.max_default_blocks * 16 // self.settings.kv_cache_bits
-        return blocks * WINDOW_DIVISOR if self.target.shape.window else blocks
+        # In a hybrid too, about a quarter of the layers have blocks.
+        return (
+            blocks * WINDOW_DIVISOR if self.target.shape.window or self.target.shape.state_layout else blocks
+        )
 
     @property
     def cache_sizing(self) -> CacheSizing:
-        return CacheSizing(self.settings.block_size, self.prefill_budget)
+        return CacheSizing(self.settings.block_size, self.prefill_budget, self.settings.recurrent_states)
 
     @property
     def target_backend(self) -> Backend:
@@ -111,11 +118,12 @@ class ModelSet:
     def footprint(self, rank: int) -> Footprint:
         held = [(self.target, self.target_backend, Shard(rank, self.settings.tensor_parallel))]
         weights, working, slot, window_slots, draft_window = 0, self.backend.working_bytes, 0, [0, 0], 0
+        states, draft_blocks_per_state = [0, 0], 0
         if self.draft and rank == 0:
             held.append((self.draft, holder := self.draft_backend(self.draft), UNSHARDED))
             head = self.frequent_tokens * self.draft.shape.config.hidden_size
             weights += int(head * holder.for_tables.weight_bytes)
-            draft_window = self.draft.shape.window
+            draft_window, draft_blocks_per_state = self.draft.shape.window, self._blocks_per_state(self.draft)
             hidden_size = self.target.shape.config.hidden_size
             slot += len(self.tapped_layers) * hidden_size * hidden_states.DTYPE.itemsize
         for is_draft, (source, holder, shard) in enumerate(held):
@@ -131,11 +139,40 @@ class ModelSet:
             if not (is_draft and self.shares_cache):
                 full, *windowed = map(holder.slot_bytes, part.cache_layouts)
                 slot, window_slots[is_draft] = slot + full, sum(windowed)
+                if layout := part.state_layout:
+                    states[is_draft] = layout.state_bytes + ENTRIES_PER_STATE * layout.entry_bytes
+                    working += SPARE_ENTRIES * layout.entry_bytes
         block, window_block, draft_block = (each * self.settings.block_size for each in (slot, *window_slots))
-        return Footprint(weights, working, block, window_block, draft_block, draft_window)
+        sizes = weights, working, block, window_block, draft_block, draft_window
+        return Footprint(*sizes, states[0], states[1], draft_blocks_per_state)
 
     def cache_bytes(self, needs: Footprint, blocks: int) -> int:
-        """What the KV caches take with that `--kv-blocks`."""
+        """What the KV caches and any recurrent states take with that `--kv-blocks`."""
+        return self.block_bytes(needs, blocks) + self.state_bytes(needs, blocks)
+
+    def state_counts(self, needs: Footprint, blocks: int) -> list[int]:
+        """The target's recurrent states, and the draft model's."""
+        pairs = (
+            (needs.state, self._blocks_per_state(self.target)),
+            (needs.draft_state, needs.draft_blocks_per_state),
+        )
+        return [self.cache_sizing.states(blocks, each) if size else 0 for size, each in pairs]
+
+    def state_bytes(self, needs: Footprint, blocks: int) -> int:
+        own, drafts = self.state_counts(needs, blocks)
+        return own * needs.state + drafts * needs.draft_state
+
+    def _blocks_per_state(self, source: ModelSource) -> int:
+        shape = source.shape.for_shard(
+            Shard(0, self.settings.tensor_parallel if source is self.target else 1)
+        )
+        return (
+            self.cache_sizing.blocks_per_state(shape.state_layout, shape.cache_layouts[0])
+            if shape.state_layout
+            else 0
+        )
+
+    def block_bytes(self, needs: Footprint, blocks: int) -> int:
         windows = (
             (self.target.shape.window, needs.window_block),
             (needs.draft_window, needs.draft_window_block),
@@ -161,6 +198,12 @@ class ModelSet:
             (blocks_within(n, free - n.weights - n.working), n, free) for n, free in devices
         )
         wanted = self.settings.kv_blocks
+        spare = free - needs.weights - needs.working
+        if 0 <= spare < (least := self.state_bytes(needs, 0)):
+            raise LoadError(
+                f"{sum(self.state_counts(needs, 0))} recurrent states take {gib(least)}, and {gib(spare)} "
+                "is free beside the weights: lower --recurrent-states, or give the server more memory"
+            )
         if fitting < 0:
             raise LoadError(
                 f"the weights and their working space take {gib(needs.weights + needs.working)}, and "
@@ -173,13 +216,8 @@ class ModelSet:
                 "beside the weights: lower --block-size, or give the server more memory"
             )
         if wanted is None:
-            return max(
-                2,
-                min(
-                    blocks_within(needs, CACHE_SHARE * self.cache_bytes(needs, fitting)),
-                    self.max_default_blocks,
-                ),
-            )
+            share = least + CACHE_SHARE * (self.cache_bytes(needs, fitting) - least)
+            return max(2, min(blocks_within(needs, share), self.max_default_blocks))
         if wanted > fitting:
             raise LoadError(
                 f"{wanted} cache blocks take {gib(self.cache_bytes(needs, wanted))}, and "

@@ -4,9 +4,10 @@ import copy
 import logging
 import math
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from difflib import get_close_matches
 from functools import cached_property
+from typing import TypeVar
 
 from tqdm import tqdm
 
@@ -20,13 +21,14 @@ from draftline_engine.checkpoint.weight_slice import WeightSlice
 from draftline_engine.errors import LoadError, Unsupported, first_line
 from draftline_engine.limits import Limits
 from draftline_engine.models.decoder import Decoder
-from draftline_engine.models.deepseek_mtp import DeepseekMTP
 from draftline_engine.models.model import Model, Tables
 from draftline_engine.models.shape import ARCHITECTURES, ModelShape
 from draftline_engine.models.weight_loader import WeightLoader
 from draftline_engine.models.weights import UNSHARDED, Shard, WeightRole
 from draftline_engine.request import GenerationDefaults
 from draftline_kernels import Backend
+
+Result = TypeVar("Result")
 
 logger = logging.getLogger(__name__)
 
@@ -38,7 +40,7 @@ class ModelSource:
         self.name = name
         self._checkpoint = checkpoint or open_checkpoint(name)
         self._is_one_layer = False
-        self.shape = self._read_shape()
+        self.shape = self._checked(self._parse_shape)
 
     @cached_property
     def tokenizer(self) -> Tokenizer:
@@ -54,11 +56,10 @@ class ModelSource:
         return min(self.shape.embedding_rows, max(self.tokenizer.vocabulary.values()) + 1)
 
     def mtp_layer(self) -> "ModelSource":
-        if self._checkpoint.model_type != "deepseek_v3" or not self.shape.config.num_nextn_predict_layers:
+        if not (shape := self._checked(self.shape.prediction_layer)):
             raise LoadError(f"{self.name} has no prediction layer: choose another --draft-model")
         layer = copy.copy(self)
-        layer.shape = ModelShape(self.shape.config, DeepseekMTP, self.shape.quantization)
-        layer._is_one_layer = True
+        layer.shape, layer._is_one_layer = shape, True
         return layer
 
     def load(
@@ -126,9 +127,9 @@ class ModelSource:
         config = self._checkpoint.read_config()
         return ModelShape(config, quantization=self._checkpoint.read_quantization())
 
-    def _read_shape(self) -> ModelShape:
+    def _checked(self, read_config: Callable[[], Result]) -> Result:
         try:
-            return self._parse_shape()
+            return read_config()
         except LoadError:
             raise
         except Unsupported as error:

@@ -13,7 +13,7 @@ draft-weights: {{ $engine.draftWeights }}
 backend: {{ if include "draftline.gpus" . }}triton{{ else }}{{ $engine.backend }}{{ end }}
 cpu-isa: {{ $engine.cpuIsa }}
 deterministic: {{ $engine.deterministic }}
-{{- range $key := list "tensorParallel" "kvBlocks" "kvCacheBits" "blockSize" "maxRunning" "maxWaiting" "promptBudget" "threads" "draftTableSeconds" }}
+{{- range $key := list "tensorParallel" "kvBlocks" "kvCacheBits" "recurrentStates" "blockSize" "maxRunning" "maxWaiting" "promptBudget" "threads" "draftTableSeconds" }}
 {{- /* Helm reads numbers as floats, and would print a million as 1e+06. */}}
 {{ kebabcase $key }}: {{ if not (kindIs "invalid" (index $engine $key)) }}{{ index $engine $key | int | quote }}{{ end }}
 {{- end }}

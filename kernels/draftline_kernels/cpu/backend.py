@@ -16,6 +16,7 @@ from draftline_kernels.cpu.recorder import Buffer, Recorder
 from draftline_kernels.draw import Draw, Ranking
 from draftline_kernels.fp8 import Weight
 from draftline_kernels.ops import Ops
+from draftline_kernels.recurrent import StateLayout
 from draftline_kernels.step import Step
 
 
@@ -65,14 +66,19 @@ class CpuBackend(Backend):
             block_size,
         )
 
+    def state_cache(self, layout: StateLayout, states: int, entries: int) -> _native.StateCache:
+        heads = layout.key_heads, layout.value_heads, layout.key_dim, layout.value_dim
+        return _native.StateCache(self.isa, self.threads, layout.layers, *heads, states, entries)
+
     def compile(
         self,
         forward: Callable[[Ops[Buffer]], Buffer],
         cache: _native.KvCache,
         window_cache: _native.KvCache | None = None,
+        states: _native.StateCache | None = None,
     ) -> Callable[[Step], Tensor]:
-        self._programs.add(program := _native.Program(self.isa, cache, window_cache))
-        result = forward(Recorder(program, [cache, window_cache] if window_cache else [cache]))
+        self._programs.add(program := _native.Program(self.isa, cache, window_cache, states))
+        result = forward(Recorder(program, [cache, window_cache] if window_cache else [cache], states))
 
         def run(step: Step) -> Tensor:
             logits = program.run(
@@ -87,6 +93,9 @@ class CpuBackend(Backend):
                 step.output_rows,
                 step.window_slots,
                 step.window_tables,
+                step.states,
+                step.saved_states,
+                step.node_entries,
                 result.view,
                 self.threads,
             )

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from draftline_kernels.cpu import _native
 from draftline_kernels.ops import PLAIN_EXPERTS, ExpertOptions, Gating, Ops, Routing
+from draftline_kernels.recurrent import DeltaWeights
 
 
 @dataclass(frozen=True)
@@ -28,7 +29,13 @@ class Buffer:
 
 
 class Recorder(Ops[Buffer]):
-    def __init__(self, program: _native.Program, kv_caches: Sequence[_native.KvCache]) -> None:
+    def __init__(
+        self,
+        program: _native.Program,
+        kv_caches: Sequence[_native.KvCache],
+        states: _native.StateCache | None,
+    ) -> None:
+        self._recurrent_width = states.value_width if states else 0
         self._program = program
         self._cache_by_layer = [kv_cache for kv_cache in kv_caches for _ in range(kv_cache.layers)]
         self._new_indices = itertools.count()
@@ -127,6 +134,11 @@ class Recorder(Ops[Buffer]):
         self._program.scale(x.view, factors.numpy(), y.view)
         return y
 
+    def sigmoid_gate(self, x: Buffer, gates: Buffer) -> Buffer:
+        y = self._buffer(x.width, x.outputs_only)
+        self._program.sigmoid_gate(x.view, gates.view, y.view)
+        return y
+
     def softcap(self, x: Buffer, cap: float) -> Buffer:
         y = self._buffer(x.width, x.outputs_only)
         self._program.softcap(x.view, cap, y.view)
@@ -146,6 +158,14 @@ class Recorder(Ops[Buffer]):
         kv_cache = self._cache_by_layer[layer]
         y = self.blank(queries.width // kv_cache.key_dim * kv_cache.value_dim)
         self._program.attend(queries.view, layer, scale, _optional(sinks), y.view)
+        return y
+
+    def delta_rule(self, x: Buffer, gates: Buffer, layer: int, weights: DeltaWeights) -> Buffer:
+        y = self.blank(self._recurrent_width)
+        convolution, log_rates, step_biases, norm = (constant.numpy() for constant in weights[:4])
+        self._program.delta_rule(
+            x.view, gates.view, layer, convolution, log_rates, step_biases, norm, weights.epsilon, y.view
+        )
         return y
 
     def outputs(self, x: Buffer) -> Buffer:

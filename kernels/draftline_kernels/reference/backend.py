@@ -10,8 +10,10 @@ from draftline_kernels.draw import Draw, Ranking
 from draftline_kernels.fp8 import Weight, widened
 from draftline_kernels.ops import Ops
 from draftline_kernels.quantization import rounded
+from draftline_kernels.recurrent import StateLayout
 from draftline_kernels.reference.kv_cache import ReferenceKvCache
 from draftline_kernels.reference.ops import ReferenceOps
+from draftline_kernels.reference.recurrent import ReferenceStates
 from draftline_kernels.reference.sampling import top_tokens
 from draftline_kernels.step import Step
 
@@ -38,13 +40,17 @@ class ReferenceBackend(Backend):
     def cache(self, layout: CacheLayout, blocks: int, block_size: int) -> ReferenceKvCache:
         return ReferenceKvCache(layout, blocks, block_size, self.precision.kv_cache_bits)
 
+    def state_cache(self, layout: StateLayout, states: int, entries: int) -> ReferenceStates:
+        return ReferenceStates(layout, states, entries)
+
     def compile(
         self,
         forward: Callable[[Ops[Tensor]], Tensor],
         cache: ReferenceKvCache,
         window_cache: ReferenceKvCache | None = None,
+        states: ReferenceStates | None = None,
     ) -> Callable[[Step], Tensor]:
-        return lambda step: forward(ReferenceOps(step, cache, window_cache))
+        return lambda step: forward(ReferenceOps(step, cache, window_cache, states))
 
     def sample(self, logits: Tensor, draws: Sequence[Draw], ranks: int) -> Ranking:
         rows = [top_tokens(row, draw, ranks) for row, draw in zip(logits, draws, strict=True)]

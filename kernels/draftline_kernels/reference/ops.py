@@ -7,13 +7,22 @@ from torch import Tensor
 from torch.nn import functional
 
 from draftline_kernels.ops import PLAIN_EXPERTS, ExpertOptions, Gating, Ops, Routing
+from draftline_kernels.recurrent import DeltaWeights
 from draftline_kernels.reference.kv_cache import PagedStep, ReferenceKvCache
+from draftline_kernels.reference.recurrent import ReferenceStates
 from draftline_kernels.step import Step
 
 
 class ReferenceOps(Ops[Tensor]):
-    def __init__(self, step: Step, kv_cache: ReferenceKvCache, window_cache: ReferenceKvCache | None) -> None:
+    def __init__(
+        self,
+        step: Step,
+        kv_cache: ReferenceKvCache,
+        window_cache: ReferenceKvCache | None,
+        states: ReferenceStates | None,
+    ) -> None:
         self._step = step
+        self._recurrent_layers = [states] * states.layout.layers if states else []
         self._layers = [
             (paged, layer)
             for paged in [
@@ -90,6 +99,9 @@ class ReferenceOps(Ops[Tensor]):
     def scale(self, x: Tensor, factors: Tensor) -> Tensor:
         return x * factors
 
+    def sigmoid_gate(self, x: Tensor, gates: Tensor) -> Tensor:
+        return x * gates.sigmoid()
+
     def softcap(self, x: Tensor, cap: float) -> Tensor:
         return cap * (x / cap).tanh()
 
@@ -113,6 +125,9 @@ class ReferenceOps(Ops[Tensor]):
     def attend(self, queries: Tensor, layer: int, scale: float, sinks: Tensor | None = None) -> Tensor:
         paged, index = self._layers[layer]
         return paged.attend(queries, index, scale, sinks)
+
+    def delta_rule(self, x: Tensor, gates: Tensor, layer: int, weights: DeltaWeights) -> Tensor:
+        return self._recurrent_layers[layer].delta_rule(self._step, x, gates, layer, weights)
 
     def outputs(self, x: Tensor) -> Tensor:
         return x[self._step.output_rows.tolist()]

@@ -11,12 +11,14 @@ from draftline_kernels.backend import STEADY_ROWS, Backend, BackendError, CacheL
 from draftline_kernels.draw import Draw, Ranking
 from draftline_kernels.fp8 import Weight
 from draftline_kernels.ops import Ops
+from draftline_kernels.recurrent import NONE, StateLayout
 from draftline_kernels.step import Step
 from draftline_kernels.triton import sampling
 from draftline_kernels.triton.attention import has_wide_heads
 from draftline_kernels.triton.inputs import MAX_SPLITS, Tiling
 from draftline_kernels.triton.kv_cache import TritonKvCache
 from draftline_kernels.triton.matrix import Matrix
+from draftline_kernels.triton.recurrent import TritonStates
 from draftline_kernels.triton.runner import Runner
 
 OLDEST_GPU = (8, 0)
@@ -136,16 +138,24 @@ class TritonBackend(Backend):
             kv_cache.copy_slots([0], [0])  # Warm-up: compiles the kernel now.
         return kv_cache
 
+    def state_cache(self, layout: StateLayout, states: int, entries: int) -> TritonStates:
+        with _while_loading():
+            cache = TritonStates(layout, states, entries, self.device)
+            cache.update([NONE, 0, NONE])  # Warm-up.
+        return cache
+
     def compile(
         self,
         forward: Callable[[Ops[Tensor]], Tensor],
         cache: TritonKvCache,
         window_cache: TritonKvCache | None = None,
+        states: TritonStates | None = None,
     ) -> Callable[[Step], Tensor]:
         with _while_loading():
             sampling.top_n_on_device(torch.zeros(1, 1, device=self.device), [Draw()], 1)  # Warm-up.
             caches = [cache, window_cache] if window_cache else [cache]
-            return Runner(forward, caches, self.graph_rows, [self._tiling(each.layout) for each in caches])
+            tilings = [self._tiling(each.layout) for each in caches]
+            return Runner(forward, caches, states, self.graph_rows, tilings)
 
     def sample(self, logits: Tensor, draws: Sequence[Draw], ranks: int) -> Ranking:
         return sampling.sample(logits, draws, ranks)

@@ -7,15 +7,19 @@ from torch import Tensor
 from torch.nn import functional
 
 from draftline_kernels.ops import PLAIN_EXPERTS, ExpertOptions, Gating, Ops, Routing
+from draftline_kernels.recurrent import DeltaWeights
 from draftline_kernels.triton import attention, moe, rowwise
 from draftline_kernels.triton.inputs import Inputs
 from draftline_kernels.triton.kv_cache import TritonKvCache
 from draftline_kernels.triton.matmul import Assignment, matmul
 from draftline_kernels.triton.matrix import Matrix
+from draftline_kernels.triton.recurrent import StateInputs
 
 
 class TritonOps(Ops[Tensor]):
-    def __init__(self, inputs: Sequence[Inputs], kv_caches: Sequence[TritonKvCache]) -> None:
+    def __init__(
+        self, inputs: Sequence[Inputs], kv_caches: Sequence[TritonKvCache], recurrent: StateInputs | None
+    ) -> None:
         """Each KV cache has its own view of the step."""
         self._inputs = inputs[0]
         self._layers = [
@@ -23,6 +27,7 @@ class TritonOps(Ops[Tensor]):
             for kv_cache, own in zip(kv_caches, inputs, strict=True)
             for layer in range(kv_cache.layout.layers)
         ]
+        self._recurrent_layers = [recurrent] * recurrent.cache.layout.layers if recurrent else []
         self._dtype = kv_caches[0].dtype
         self._by_head: dict[tuple[int, int], Assignment] = {}  # Cached, since every layer needs the same.
 
@@ -91,6 +96,9 @@ class TritonOps(Ops[Tensor]):
     def scale(self, x: Tensor, factors: Tensor) -> Tensor:
         return torch.mul(x, factors, out=torch.empty_like(x))
 
+    def sigmoid_gate(self, x: Tensor, gates: Tensor) -> Tensor:
+        return rowwise.sigmoid_gate(x, gates)
+
     def softcap(self, x: Tensor, cap: float) -> Tensor:
         return (x / cap).tanh_().mul_(cap)
 
@@ -104,6 +112,9 @@ class TritonOps(Ops[Tensor]):
     def attend(self, queries: Tensor, layer: int, scale: float, sinks: Tensor | None = None) -> Tensor:
         kv_cache, index, inputs = self._layers[layer]
         return attention.attend(queries, kv_cache, index, scale, sinks, inputs)
+
+    def delta_rule(self, x: Tensor, gates: Tensor, layer: int, weights: DeltaWeights) -> Tensor:
+        return self._recurrent_layers[layer].delta_rule(x, gates, layer, weights)
 
     def outputs(self, x: Tensor) -> Tensor:
         return x.index_select(0, self._inputs.output_rows)

@@ -38,6 +38,14 @@ def gated(x: Tensor, gating: Gating) -> Tensor:
     return y
 
 
+def sigmoid_gate(x: Tensor, gates: Tensor) -> Tensor:
+    (rows, width), y = x.shape, torch.empty_like(x)
+    _sigmoid_gate[rows, triton.cdiv(width, COLUMNS)](
+        x, gates, y, WIDTH=width, GATES=gates.shape[1], COLUMNS=COLUMNS
+    )
+    return y
+
+
 @triton.jit
 def _norm(
     x_ptr: tl.tensor,
@@ -100,3 +108,18 @@ def _gated(
     up = tl.where(up > limit, limit, tl.where(up < -limit, -limit, up))
     y = gate * tl.sigmoid(slope * gate * (1 + cubic * gate * gate)) * (up + shift)
     tl.store(y_ptr + start + columns, y, columns < WIDTH)
+
+
+@triton.jit
+def _sigmoid_gate(
+    x_ptr: tl.tensor,
+    gates_ptr: tl.tensor,
+    y_ptr: tl.tensor,
+    WIDTH: tl.constexpr,
+    GATES: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> None:
+    row, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
+    x = tl.load(x_ptr + row * WIDTH + columns, columns < WIDTH, 0.0).to(tl.float32)
+    gates = tl.load(gates_ptr + row * GATES + columns % GATES).to(tl.float32)
+    tl.store(y_ptr + row * WIDTH + columns, x * tl.sigmoid(gates), columns < WIDTH)

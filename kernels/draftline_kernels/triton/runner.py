@@ -15,6 +15,7 @@ from draftline_kernels.triton.inputs import Inputs, LaunchSizes, Tiling
 from draftline_kernels.triton.kv_cache import TritonKvCache
 from draftline_kernels.triton.matmul import MAX_NARROW_ROWS
 from draftline_kernels.triton.ops import TritonOps
+from draftline_kernels.triton.recurrent import StateInputs, TritonStates
 
 PREFILL_TILE_QUERIES = 128
 # Block table entries reserved for each row of the largest graph. A step's requests share the total.
@@ -31,11 +32,13 @@ class Runner:
         self,
         forward: Callable[[Ops[Tensor]], Tensor],
         kv_caches: Sequence[TritonKvCache],
+        states: TritonStates | None,
         graph_rows: Sequence[int],
         tilings: Sequence[Tiling],
     ) -> None:
         self._forward = forward
         self._kv_caches = kv_caches
+        self._states = states
         self._device = kv_caches[0].slots.device
         self._graph_rows = sorted(graph_rows)
         self._eager_tilings = list(map(_eager_tiling, tilings, kv_caches))
@@ -62,6 +65,7 @@ class Runner:
             ]
             for rows in self._graph_rows
         ]
+        self._state_inputs = self._state_inputs_for(max_rows)
         pool = torch.cuda.graph_pool_handle() if self._device.type == "cuda" else None
         # Capture the largest first, so that the others can reuse its memory.
         self._replays = [self._capture(inputs, pool) for inputs in reversed(self._inputs)][::-1]
@@ -70,7 +74,7 @@ class Runner:
         index = bisect_left(self._graph_rows, max(len(step.token_ids), len(step.output_rows)))
         if index == len(self._graph_rows) or step.block_tables.size > self._table_capacity:
             return self._run([self._inputs_for(step, tiling) for tiling in self._eager_tilings], step)
-        _load(self._inputs[index], step)
+        _load(self._inputs[index], self._state_inputs, step)
         self._replays[index]()
         return self._logits[: len(step.output_rows)]
 
@@ -78,19 +82,23 @@ class Runner:
         sizes = LaunchSizes.for_step(step, tiling)
         return Inputs(self._buffer(sizes, step.block_tables.size), sizes, tiling)
 
+    def _state_inputs_for(self, rows: int) -> StateInputs | None:
+        return StateInputs(self._states, rows) if self._states else None
+
     def _run(self, inputs: Sequence[Inputs], step: Step | None) -> Tensor:
-        _load(inputs, step)
-        return self._forward(TritonOps(inputs, self._kv_caches)).float()
+        _load(inputs, state_inputs := self._state_inputs_for(inputs[0].sizes.rows), step)
+        return self._forward(TritonOps(inputs, self._kv_caches, state_inputs)).float()
 
     def _run_in_place(self, inputs: Sequence[Inputs]) -> None:
-        self._logits[: inputs[0].sizes.outputs] = self._forward(TritonOps(inputs, self._kv_caches))
+        ops = TritonOps(inputs, self._kv_caches, self._state_inputs)
+        self._logits[: inputs[0].sizes.outputs] = self._forward(ops)
 
     def _capture(
         self, inputs: Sequence[Inputs], pool: "torch.cuda._POOL_HANDLE | None"
     ) -> Callable[[], None]:
         """Capture a CUDA graph, and return its replay. Without CUDA, that reruns the same launches."""
         run = partial(self._run_in_place, inputs)
-        _load(inputs, None)
+        _load(inputs, self._state_inputs, None)
         run()  # Warm-up, since nothing may be compiled or loaded during a capture.
         if pool is None:
             return run
@@ -110,6 +118,8 @@ def _eager_tiling(tiling: Tiling, kv_cache: TritonKvCache) -> Tiling:
     return tiling if keeps_tile else replace(tiling, queries=PREFILL_TILE_QUERIES)
 
 
-def _load(inputs: Sequence[Inputs], step: Step | None) -> None:
+def _load(inputs: Sequence[Inputs], state_inputs: StateInputs | None, step: Step | None) -> None:
+    if state_inputs:
+        state_inputs.load(step)
     for each in inputs:
         each.load(step.windowed if step and each.tiling.window else step)

@@ -59,6 +59,14 @@ def add_model_flags(parser: Parser) -> None:
     )
     flag("--kv-blocks", count, None, "blocks in the KV cache (default: from free memory)", "N")
     flag("--kv-cache-bits", _kv_cache_bits, engine.kv_cache_bits, "16, or 8 to hold more tokens", "BITS")
+    flag(
+        "--recurrent-states",
+        count,
+        None,
+        "for a hybrid model: one for each running request, and for each saved prefix "
+        "(default: as much memory as the blocks take)",
+        "N",
+    )
     flag("--block-size", count, engine.block_size, "tokens in a block", "N")
 
 

@@ -3,6 +3,7 @@
 import re
 from argparse import Namespace
 
+from draftline_engine.kv_cache.state_pool import max_running_with
 from draftline_server.cli.engine_flags import add_model_flags, engine_settings
 from draftline_server.cli.flags import Parser
 
@@ -38,7 +39,7 @@ def run(arguments: Namespace) -> None:
     print(f"\n{'rank':6}{'weights':>14}{'working space':>16}{'cache, each token':>20}")
     last = settings.tensor_parallel - 1
     for ranks, needs in zip(["0", f"1-{last}" if last > 1 else "1"], planned.footprints, strict=False):
-        sizes = map(_text, (needs.weights, needs.working, models.cache_bytes(needs, 1) // block_size))
+        sizes = map(_text, (needs.weights, needs.working, models.block_bytes(needs, 1) // block_size))
         print("{:6}{:>14}{:>16}{:>20}".format(ranks, *sizes))
 
     blocks = planned.count_blocks()
@@ -52,8 +53,17 @@ def run(arguments: Namespace) -> None:
         print("It is the most that the server takes by default: a higher --kv-blocks may fit.")
     longest = min(models.target.shape.context_length, blocks * block_size)
     print(f"One request may have {longest:,} tokens.")
+    needs = planned.footprints[0]
+    owners = ("The target", needs.state), ("The draft model", needs.draft_state)
+    for (owner, size), states in zip(owners, models.state_counts(needs, blocks), strict=True):
+        if states:
+            print(
+                f"{owner} has {states:,} recurrent states of {_text(size)} each, which that includes.\n"
+                f"They serve {max_running_with(states):,} requests at once, and the rest keep prefixes: "
+                "--recurrent-states changes their number."
+            )
     if window := models.target.shape.window:
-        needs, sizing = planned.footprints[0], models.cache_sizing
+        sizing = models.cache_sizing
         own, full = sizing.window_blocks(blocks, window), longest // block_size
         most = (
             full * (needs.block + needs.draft_window_block)
@@ -62,7 +72,7 @@ def run(arguments: Namespace) -> None:
         print(
             f"{models.target.shape.cache_layouts[-1].layers} layers keep only a window of {window:,} tokens, "
             f"and have room for {own * block_size:,} in all.\nSo that request holds at most {_text(most)}, "
-            f"where full attention would take {_text(full * models.cache_bytes(needs, 1))}."
+            f"where full attention would take {_text(full * models.block_bytes(needs, 1))}."
         )
 
 

@@ -106,7 +106,7 @@ class EngineCollector(Collector):
                 "Share of active blocks' slots with no token.",
                 stats.fragmentation,
             ),
-            ("kv_cache_usage_ratio", "Share of blocks that running requests hold.", stats.cache_usage),
+            ("kv_cache_usage_ratio", "Share of blocks, or of recurrent states, in use.", stats.cache_usage),
             ("kv_cache_shared_blocks", "Blocks that several running requests hold.", stats.shared_blocks),
             (
                 "speculative_acceptance_rate",
@@ -143,6 +143,13 @@ class EngineCollector(Collector):
         blocks.add_metric(["cached"], stats.cached_blocks)
         blocks.add_metric(["active"], stats.active_blocks)
         yield blocks
+
+        states = GaugeMetricFamily(
+            f"{PREFIX}recurrent_states", "A hybrid target's recurrent states.", labels=["state"]
+        )
+        for name in ("free", "cached", "active"):
+            states.add_metric([name], getattr(stats.states, name))
+        yield states
 
         # Kubernetes' inference gateway fixes these labels' names, also for a CPU.
         info = GaugeMetricFamily(

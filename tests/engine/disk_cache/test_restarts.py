@@ -28,7 +28,7 @@ def cold_and_restarted(folder, model, request=REQUEST, **settings):
 
 @pytest.mark.parametrize("kv_cache_bits", [16, 8])
 @pytest.mark.parametrize("backend", ["cpu", "reference"])
-@pytest.mark.parametrize("name", ["Llama 3", "DeepSeek-V3", "Mistral", "Gemma 4 E2B", "Phi-4"])
+@pytest.mark.parametrize("name", ["Llama 3", "DeepSeek-V3", "Mistral", "Gemma 4 E2B", "Phi-4", "Qwen3.5"])
 def test_a_restart_reads_the_prefix_and_gives_the_same_logprobs(
     small, tmp_path, name, backend, kv_cache_bits
 ):
@@ -93,18 +93,33 @@ def test_a_score_reads_no_block_that_it_needs_logits_of(tiny, tmp_path):
     assert engine.stats().disk.hit_tokens == 32
 
 
-def test_readers_that_share_prefixes_and_are_preempted_get_their_own_answers(tiny, tmp_path):
+@pytest.mark.parametrize("name", ["Llama 3", "Qwen3.5"])
+def test_readers_that_share_prefixes_and_are_preempted_get_their_own_answers(small, tmp_path, name):
     requests = [
         request_for(random_tokens(70, index % 3) + random_tokens(20, index), 60, ignore_eos=True, logprobs=1)
         for index in range(9)
     ]
-    first = engine_on(tmp_path, tiny)
+    first = engine_on(tmp_path, small(name))
     expected = [run_and_save(first, request).answer for request in requests]
-    engine = expect_short_answers(engine_on(tmp_path, tiny, kv_blocks=20, prompt_budget=24), 20)
+    engine = expect_short_answers(engine_on(tmp_path, small(name), kv_blocks=20, prompt_budget=24), 20)
     outputs = run_together(engine, requests)
     assert [output.answer for output in outputs] == expected
     assert all(80 <= output.usage.cached_prompt_tokens < 90 for output in outputs)
     assert engine.stats().preemptions > 0
+
+
+@pytest.mark.parametrize(("lost", "cached"), [("nothing", 96), ("the last state", 48), ("a block", 0)])
+def test_a_hybrid_reads_blocks_only_as_far_as_a_state(small, tmp_path, lost, cached):
+    first, short = engine_on(tmp_path, small("Qwen3.5")), request_for(REQUEST.prompt_tokens[:50], 1, "salt")
+    run_and_save(first, short)
+    expected = run_and_save(first, replace(REQUEST, max_output_tokens=2))
+    files, block_bytes = block_files(tmp_path), min(file.stat().st_size for file in block_files(tmp_path))
+    states = [file for file in files if file.stat().st_size > block_bytes]
+    assert (len(files), len(states)) == (8, 2)
+    if lost != "nothing":
+        (states[0] if lost == "the last state" else [f for f in files if f not in states][-2]).unlink()
+    output = run_alone(engine_on(tmp_path, small("Qwen3.5")), replace(REQUEST, max_output_tokens=2))
+    assert (output.usage.cached_prompt_tokens, output.answer) == (cached, expected.answer)
 
 
 def test_a_size_of_zero_keeps_no_block(tiny, tmp_path):

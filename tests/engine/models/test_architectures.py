@@ -23,6 +23,8 @@ from support.running import (
 )
 from support.shards import on_two_ranks_and_one
 
+ONE_KV_HEAD = ["Qwen3", "Phi-4", "OLMo 2", "Gemma 4 E2B", "gpt-oss"]  # Both ranks then hold it.
+
 
 def varied_requests(lengths=(1, 20, 50, 70)):
     prompt = random_tokens(max(lengths))
@@ -95,8 +97,14 @@ def test_a_nan_in_fp8_is_named(fp8, tmp_path):
         engine_for(str(file.parent))
 
 
-@pytest.mark.parametrize("name", [*SMALL, "FP8"])
-def test_two_shards_add_up_to_the_whole(small, fp8, name):
-    model = fp8[0] if name == "FP8" else small(name)
+@pytest.mark.parametrize(
+    ("name", "changes"),
+    [
+        *((name, {}) for name in [*SMALL, "FP8"]),
+        *((name, {"num_key_value_heads": 1}) for name in ONE_KV_HEAD),
+    ],
+)
+def test_two_shards_add_up_to_the_whole(small, fp8, name, changes):
+    model = fp8[0] if name == "FP8" else small(name, **changes)
     shared, whole = on_two_ranks_and_one(model, lambda runner: run_ragged(runner, [(20, 3, 5), (0, 9, 1)]))
     torch.testing.assert_close(shared, whole, atol=0.1, rtol=0)

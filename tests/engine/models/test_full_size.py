@@ -41,7 +41,7 @@ def saved_sizes(model):
         *(each for each in model.named_buffers() if "scalar" in each[0]),
     ]:
         prefix, _, fused = key.partition(".mlp.experts.")
-        if not (fused and model.config.model_type == "qwen3_moe"):
+        if not (fused and model.config.model_type.startswith("qwen")):
             yield key, tuple(value.shape)
             continue
         names = fused.removesuffix("_proj").split("_")
@@ -58,7 +58,11 @@ def test_every_tensor_that_transformers_has_is_read(tmp_path, name):
     with torch.device("meta"):
         theirs = AutoModelForCausalLM.from_config(checkpoint.shape.config)
     assert build(checkpoint) == dict(saved_sizes(theirs))
-    if not name.startswith("Gemma"):  # The hub counts their vision towers too.
+    if total := published.WITH_PREDICTION_LAYER.get(name):
+        assert (
+            checkpoint.shape.parameters + sum(map(math.prod, build(checkpoint.mtp_layer()).values())) == total
+        )
+    elif not name.startswith("Gemma"):  # The hub counts their vision towers too.
         assert checkpoint.shape.parameters == published.PARAMETERS[name]
 
 

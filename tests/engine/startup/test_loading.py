@@ -148,9 +148,10 @@ def test_a_generation_setting_that_we_lack_is_named(folder):
     assert "no_repeat_ngram_size" in refusal(folder)
 
 
-def test_a_size_that_the_ranks_cannot_share_is_named(tiny):
+def test_a_size_that_the_ranks_cannot_share_is_named(tiny, tmp_path):
     assert "num_attention_heads is 4" in refusal(tiny, tensor_parallel=3)
-    assert "num_key_value_heads is 2" in refusal(tiny, tensor_parallel=4)
+    six_heads = write_model(tmp_path, hidden_size=48, num_attention_heads=6, intermediate_size=96)
+    assert "num_key_value_heads is 2" in refusal(six_heads, tensor_parallel=3)
 
 
 def test_a_prediction_layer_that_is_not_there(tiny, small):

@@ -24,6 +24,9 @@ STEP = {
     "output_rows": [1],
     "window_slots": [0, 1],
     "window_tables": [[0]],
+    "states": [1],
+    "saved_states": [0, -1],
+    "node_entries": [[2]],
 }
 
 
@@ -67,6 +70,18 @@ def calls():
         "take_columns": (x, 11 * floats(12), y),
         "rotate_and_store": (rows(0, 24), 0, floats(2, 2, 3), y),
         "attend": (x, 1, 0.5, floats(2), y),
+        "sigmoid_gate": (x, other, y),
+        "delta_rule": (
+            rows(0, 18),
+            rows(1, 4),
+            1,
+            floats(4, 12),
+            floats(2),
+            floats(2),
+            floats(3),
+            0.1,
+            rows(2, 6),
+        ),
         "outputs": (x, (2, 12, True)),
         "columns": (x, 2, rows(2, 10)),
         "join": (x, other, 2, rows(2, 24)),
@@ -100,9 +115,13 @@ def run(program, step=STEP, result=(9, 5, False), threads=2):
     )
 
 
+def new_states(*sizes):
+    return _native.StateCache(_native.instruction_sets()[0], 2, *sizes or (2, 1, 2, 3, 3, 2, 3))
+
+
 def new_program():
     caches = (_native.KvCache(1, 1, 6, 6, False, 16, window, 2, 16) for window in (0, 1))
-    return _native.Program(_native.instruction_sets()[0], *caches)
+    return _native.Program(_native.instruction_sets()[0], *caches, new_states())
 
 
 @pytest.mark.parametrize("name", calls())
@@ -134,6 +153,11 @@ def test_a_run():
         ("block_tables", [[1], [1]], "one block table"),
         ("window_slots", [], "number of rows"),
         ("window_tables", [[2]], "block"),
+        ("states", [2], "no such state"),
+        ("states", [], "needs a state"),
+        ("saved_states", [-2, 0], "no such state"),
+        ("node_entries", [[3]], "no such log entry"),
+        ("node_entries", [[]], "no log entry"),
         ("output_rows", [2], "output row"),
         ("row_starts", [0, 3], "row_starts"),
     ],
@@ -149,6 +173,8 @@ def test_sizes_whose_product_overflows_are_refused():
             _native.Matrix(size, size, 32, "bf16", 16, 0)
         with pytest.raises(ValueError, match="sizes"):
             _native.KvCache(1, 1, 16, 16, False, 16, 0, size, size)
+        with pytest.raises(ValueError, match="sizes"):
+            new_states(1, 1, 1, size, size, 1, 1)
 
 
 def test_filling_and_copying():
@@ -164,6 +190,15 @@ def test_filling_and_copying():
     assert_checked(cache.copy_slots, ((0, 31), (31, 0)))
     assert_checked(cache.read_block, (1,))
     assert_checked(cache.write_block, (1, cache.read_block(0)))
+
+
+def test_updating_and_copying_states():
+    states = new_states()
+    assert_checked(
+        lambda source, destination, entry: states.update([source - 1, destination, entry - 1]), (1, 1, 3)
+    )
+    assert_checked(states.read_state, (1,))
+    assert_checked(states.write_state, (1, states.read_state(0)))
 
 
 def test_sampling():

@@ -32,7 +32,7 @@ def test_logits_match_transformers(tmp_path, dtype, deterministic):
 
 
 # Between them these call every operation. The interpreter is too slow for all in each run.
-COVERING = ("Phi-4", "DeepSeek-V3", "GPT-2", "Mistral", "OLMo 2", "Gemma 4 E2B", "gpt-oss")
+COVERING = ("Phi-4", "DeepSeek-V3", "GPT-2", "Mistral", "OLMo 2", "Gemma 4 E2B", "gpt-oss", "Qwen3.5")
 
 
 @pytest.mark.parametrize(

@@ -60,6 +60,17 @@ def test_the_plan_counts_sliding_windows_and_a_files_own_levels(tmp_path, capsys
     assert "Q4_K_M on cpu\n  " in capsys.readouterr().out
 
 
+def test_the_plan_counts_recurrent_states_and_says_when_they_do_not_fit(tmp_path, capsys):
+    command = ["plan", "--model", write_config(tmp_path, "Qwen3.5-2B"), "--backend", "cpu", "--device-memory"]
+    assert main([*command, "16GiB"]) == 0
+    shown = capsys.readouterr().out
+    assert "12.0 KiB" in shown
+    assert "159 recurrent states of 22.1 MiB each" in shown
+    assert "They serve 120 requests at once" in shown
+    assert main([*command, "8GiB", "--recurrent-states", "400"]) == 1
+    assert "400 recurrent states take 8.7 GiB" in capsys.readouterr().err
+
+
 def test_the_plan_matches_measured_memory(tiny, tmp_path):
     sizes = {"hidden_size": 512, "moe_intermediate_size": 512, "n_routed_experts": 96, "kv_lora_rank": 512}
     store_as_fp8(write_small(tmp_path, "DeepSeek-V3", **sizes))

@@ -11,7 +11,7 @@ import pytest
 
 from draftline_engine import EngineSettings
 from draftline_engine.startup.planning import plan
-from support.architectures import store_as_fp8
+from support.architectures import store_as_fp8, write_predicting_qwen
 from support.backends import INSTRUCTION_SETS
 from support.checkpoints import SMOL_135M
 from support.daemons import free_ports
@@ -83,6 +83,31 @@ def test_ranks_serve_what_one_would_hold_their_share_and_end_together(predicting
         assert "another rank died" in server.errors
         assert "Traceback" not in server.errors
         eventually(lambda: has_ended(followers[0]))
+
+
+def test_ranks_keep_a_hybrids_states_in_step_and_on_disk(tmp_path):
+    model = write_predicting_qwen(tmp_path, "Qwen3.5-MoE")
+    flags = (
+        "--tensor-parallel",
+        2,
+        "--draft-model",
+        "mtp",
+        "--speculation",
+        "fixed:3",
+        "--cache-dir",
+        tmp_path,
+    )
+    given = context(8, prompt_tokens=[*range(5, 60)], logprobs=3, seed=1)
+    with serving(model, *flags) as server:
+        assert_matches_one_rank(server, model, [*range(9, 30)], logit_bias=dict.fromkeys([5, 6, 7], 30))
+        cold = server.stream(given)
+        assert server.metrics()["recurrent_states.cached"] > 0
+        server.process.terminate()
+        assert server.process.wait() == 0
+    with serving(model, *flags) as server:
+        restarted = server.stream(given)
+    assert [chunk.top_logprobs for chunk in restarted] == [chunk.top_logprobs for chunk in cold]
+    assert restarted[-1].usage.cached_prompt_tokens == 48
 
 
 @pytest.mark.rehearsal

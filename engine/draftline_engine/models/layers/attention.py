@@ -26,13 +26,15 @@ class Heads(NamedTuple):
         if queries % keys:
             raise Unsupported("a num_key_value_heads that does not divide num_attention_heads")
         dim = positive_int("head_dim", dim)
-        own = shard.split(queries, "num_attention_heads", dim), shard.split(keys, "num_key_value_heads", dim)
-        return cls(queries, keys, dim, *own)
+        own_queries = shard.split(queries, "num_attention_heads", dim)
+        if shard.world_size % keys == 0:
+            # With more ranks than KV heads, each head is held by all the ranks that have its queries.
+            shard = Shard(shard.rank * keys // shard.world_size, keys)
+        return cls(queries, keys, dim, own_queries, shard.split(keys, "num_key_value_heads", dim))
 
     def cache_layout(self, window: int) -> CacheLayout:
-        return CacheLayout(
-            1, len(self.own_keys) // self.dim, self.dim, self.dim, self.queries // self.keys, window=window
-        )
+        keys, group = len(self.own_keys) // self.dim, len(self.own_queries) // len(self.own_keys)
+        return CacheLayout(1, keys, self.dim, self.dim, group, window=window)
 
 
 @dataclass(frozen=True)

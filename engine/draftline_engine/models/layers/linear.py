@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from functools import reduce
+from itertools import accumulate
 
 from draftline_engine.checkpoint.weight_slice import WeightSlice
 from draftline_engine.models.weights import Weights
@@ -34,3 +35,11 @@ class RowParallelLinear(ColumnParallelLinear):
 
     def __call__(self, ops: Ops[Rows], x: Rows) -> Rows:
         return self._shard.reduced(ops, super().__call__(ops, x))
+
+
+def by_part(fused: WeightSlice, sizes: Sequence[int], heads: range) -> list[WeightSlice]:
+    """For a weight in which each head has parts of these sizes in turn: each part's rows, for those heads."""
+    return [
+        fused.cut([head * sum(sizes) + start + row for head in heads for row in range(size)])
+        for start, size in zip(accumulate(sizes, initial=0), sizes, strict=False)
+    ]

@@ -16,7 +16,7 @@ from draftline_engine.speculation.calibration import MODEL
 from draftline_engine.speculation.draft import DraftBatch, Guesses
 from draftline_engine.speculation.drafter import Drafter
 from draftline_engine.speculation.partial_vocabulary import FrequentHead
-from draftline_engine.tree import MAX_NODES, ROOT, Tree
+from draftline_engine.tree import ROOT, Tree
 from draftline_kernels import Draw
 from draftline_kernels.draw import NO_TOKEN
 
@@ -156,13 +156,13 @@ class DraftModel(Drafter):
             self._passes[state] = DraftPass(Tree(tokens[-1]), max_depth)
         draft_pass = self._passes[state]
         first_node = 0 if is_first else len(draft_pass.tree)
-        draft_pass.max_nodes, draft_pass.asked = min(MAX_NODES, table.max_capacity - len(tokens) + 1), []
+        draft_pass.max_nodes, draft_pass.asked = table.max_nodes(len(tokens) - 1), []
         for node in nodes:
             if (place := self._place(drafts, node, draft_pass)) is not None:
                 draft_pass.places[node] = place
                 draft_pass.asked.append(node)
         span = Span(table, unseen, draft_pass.tree, first_node)
-        table.reserve(span.end)
+        table.reserve_tree(span.root_offset, len(draft_pass.tree))
         return span if span.nodes or draft_pass.asked else None
 
     def _unseen(self, state: RequestState, budget: int) -> Sequence[int] | None:

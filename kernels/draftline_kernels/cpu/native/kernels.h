@@ -109,6 +109,39 @@ struct StepPlan {
   Index cascade_group_count, max_length;
 };
 
+constexpr Index kTaps = 4, kNone = -1;
+
+// The states and log entries of recurrent layers, as `draftline_kernels.recurrent.StateLayout` has them.
+// Both are [index][layer][value_head].
+struct StateHeads {
+  Index layers, key_heads, value_heads, key_dim, value_dim;
+  float *states = nullptr, *entries = nullptr;
+
+  Index all_heads() const { return layers * value_heads; }
+  Index channels() const { return 2 * key_dim + value_dim; }
+  Index convolved_width() const { return 2 * key_heads * key_dim + value_heads * value_dim; }
+  Index state_size() const { return round_up(key_dim * value_dim + (kTaps - 1) * channels(), kLanes); }
+  Index entry_size() const { return round_up(channels() + key_dim + value_dim + 1, kLanes); }
+  Index scratch_size() const { return state_size() + 2 * entry_size(); }  // For one thread.
+  float* state(Index index, Index head) const { return states + (index * all_heads() + head) * state_size(); }
+  float* entry(Index index, Index head) const {
+    return entries + (index * all_heads() + head) * entry_size();
+  }
+};
+
+// A step, as recurrent layers see it.
+struct StatePlan {
+  Index requests, nodes;  // The size of `node_entries`.
+  const std::int32_t *row_starts, *states, *saved_states, *node_entries;
+  const std::uint64_t* masks;
+};
+
+// As `draftline_kernels.recurrent.DeltaWeights`.
+struct DeltaWeights {
+  const float *convolution, *log_rates, *step_biases, *norm;
+  float epsilon;
+};
+
 struct RopeTable {
   const float* table;  // [position][cosines, sines][pairs]
   Index pairs;
@@ -149,13 +182,17 @@ struct Kernels {
   void (*rms_norm_heads)(Rows x, const float* weight, Index head_dim, float epsilon);
   void (*gelu)(Rows x, Rows y);
   void (*gated)(Rows x, Gating, Rows y);
+  void (*sigmoid_gate)(Rows x, Rows gates, Rows y);
   void (*softcap)(Rows x, float cap, Rows y);
   // If `qkv` is only as wide as the queries, nothing is stored.
   void (*rotate_and_store)(const StepPlan&, Rows qkv, RopeTable, KvCacheLayer, Rows queries);
   void (*attend)(const StepPlan&, Rows queries, KvCacheLayer, Scoring, Rows y, float* scratch);
+  void (*delta_rule)(const StatePlan&, Rows x, Rows gates, const StateHeads&, const DeltaWeights&, Rows y,
+                     float* scratch);
   void (*quantize)(const Bf16* weights, Range outputs, Panels destination);
 
   // These run on one thread.
+  void (*update_state)(const StateHeads&, const float* source, const float* entry, float* result);
   float (*maximum)(const float* values, Index count);  // NaN if any value is NaN or +infinity.
   void (*exponentials)(const float* values, Index count, float shift, float scale, float* results);
   void (*random_bits)(std::uint64_t seed, std::uint32_t position, Index count, std::uint32_t* bits);

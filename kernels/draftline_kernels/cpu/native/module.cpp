@@ -24,6 +24,7 @@ template <class Element, std::size_t Dimensions = 1>
 using Array = nb::ndarray<const Element, nb::ndim<Dimensions>, nb::c_contig, nb::device::cpu>;
 using Logits = nb::ndarray<float, nb::ndim<2>, nb::device::cpu>;
 using Ints = Array<std::int32_t>;
+using IntTable = nb::ndarray<const std::int32_t, nb::c_contig, nb::device::cpu>;
 using Floats = Array<float>;
 using Codes = Array<std::uint8_t, 2>;
 using Halves = Array<std::uint16_t, 2>;  // The bits of bf16 or fp16 numbers.
@@ -122,14 +123,14 @@ void set_levels(const Matrix& self, Index index, int first, const Codes& levels,
 auto run(BoundProgram& program, const Ints& token_ids, const Ints& positions, const Ints& slots,
          const Ints& prefix_lens, const Array<std::uint64_t>& masks, const Ints& row_starts,
          const Ints& lengths, const Array<std::int32_t, 2>& block_tables, const Ints& output_rows,
-         const Ints& window_slots,
-         const nb::ndarray<const std::int32_t, nb::c_contig, nb::device::cpu>& window_tables,
-         ViewTuple result, int threads) {
+         const Ints& window_slots, const IntTable& window_tables, const Ints& states,
+         const Ints& saved_states, const IntTable& node_entries, ViewTuple result, int threads) {
   require(block_tables.shape(0) == lengths.size(), "each request needs one block table");
   {
     const nb::gil_scoped_release released;
-    const Step step{span(token_ids),  span(positions), span(slots),        span(prefix_lens), span(masks),
-                    span(row_starts), span(lengths),   span(block_tables), span(output_rows)};
+    const Step step{span(token_ids),   span(positions),  span(slots),        span(prefix_lens),
+                    span(masks),       span(row_starts), span(lengths),      span(block_tables),
+                    span(output_rows), span(states),     span(saved_states), span(node_entries)};
     Step windowed = step;
     windowed.slots = span(window_slots), windowed.block_tables = span(window_tables);
     program.run(step, windowed, threads);
@@ -196,15 +197,35 @@ void bind_storage(nb::module_& module) {
           without_gil);
 }
 
+void bind_states(nb::module_& module) {
+  const nb::call_guard<nb::gil_scoped_release> without_gil;
+  nb::class_<StateCache>(module, "StateCache")
+      .def("__init__",
+           [](StateCache* self, const std::string& isa, int threads, Index layers, Index key_heads,
+              Index value_heads, Index key_dim, Index value_dim, Index states, Index entries) {
+             new (self) StateCache(kernels_for(isa), threads,
+                                   {layers, key_heads, value_heads, key_dim, value_dim}, states, entries);
+           })
+      .def_prop_ro("value_width", &StateCache::value_width)
+      .def("update", &StateCache::update, without_gil)
+      .def("read_state", [](const StateCache& self, Index state) { return array_of(self.read_state(state)); })
+      .def(
+          "write_state",
+          [](const StateCache& self, Index state, const Array<std::uint8_t>& data) {
+            self.write_state(state, span(data));
+          },
+          without_gil);
+}
+
 void bind_program(nb::module_& module) {
   using Self = BoundProgram;
   nb::class_<Self>(module, "Program", nb::is_weak_referenceable())
       .def(
           "__init__",
-          [](Self* self, const std::string& isa, const KvCache& kv_cache, const KvCache* window_cache) {
-            new (self) Self(kernels_for(isa), kv_cache, window_cache);
-          },
-          nb::arg(), nb::arg(), nb::arg().none(), nb::keep_alive<1, 3>(), nb::keep_alive<1, 4>())
+          [](Self* self, const std::string& isa, const KvCache& kv_cache, const KvCache* window_cache,
+             const StateCache* states) { new (self) Self(kernels_for(isa), kv_cache, window_cache, states); },
+          nb::arg(), nb::arg(), nb::arg().none(), nb::arg().none(), nb::keep_alive<1, 3>(),
+          nb::keep_alive<1, 4>(), nb::keep_alive<1, 5>())
       .def(
           "embed",
           [](Self& self, const Matrix& table, bool by_position, ViewTuple y) {
@@ -262,6 +283,17 @@ void bind_program(nb::module_& module) {
                      ViewTuple y) { self.add(view(x), view(other), view(y)); })
       .def("scale", [](Self& self, ViewTuple x, const Floats& factors,
                        ViewTuple y) { self.scale(view(x), self.keep(factors), view(y)); })
+      .def("sigmoid_gate", [](Self& self, ViewTuple x, ViewTuple gates,
+                              ViewTuple y) { self.sigmoid_gate(view(x), view(gates), view(y)); })
+      .def("delta_rule",
+           [](Self& self, ViewTuple x, ViewTuple gates, Index layer, const Array<float, 2>& convolution,
+              const Floats& log_rates, const Floats& step_biases, const Floats& norm, float epsilon,
+              ViewTuple y) {
+             self.delta_rule(
+                 view(x), view(gates), layer,
+                 {self.keep(convolution), self.keep(log_rates), self.keep(step_biases), self.keep(norm)},
+                 epsilon, view(y));
+           })
       .def("softcap",
            [](Self& self, ViewTuple x, float cap, ViewTuple y) { self.softcap(view(x), cap, view(y)); })
       .def("take_columns", [](Self& self, ViewTuple x, const Floats& order,
@@ -302,5 +334,6 @@ NB_MODULE(_native, module) {
   module.def("sample", draftline::sample_rows);
   module.def("top_logits", draftline::find_top_logits);
   draftline::bind_storage(module);
+  draftline::bind_states(module);
   draftline::bind_program(module);
 }

@@ -15,6 +15,7 @@ struct Step {
   Ints token_ids, positions, slots, prefix_lens;
   std::span<const std::uint64_t> masks;
   Ints row_starts, lengths, block_tables, output_rows;
+  Ints states, saved_states, node_entries;
 };
 
 class Planner {

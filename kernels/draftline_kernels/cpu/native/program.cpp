@@ -12,8 +12,9 @@ constexpr Index kMaxBuffers = 1024, kMaxWidth = 1 << 24;
 
 }  // namespace
 
-Program::Program(const Kernels& kernels, const KvCache& kv_cache, const KvCache* window_cache)
-    : kernels_(kernels) {
+Program::Program(const Kernels& kernels, const KvCache& kv_cache, const KvCache* window_cache,
+                 const StateCache* states)
+    : kernels_(kernels), states_(states) {
   for (const KvCache* each : {&kv_cache, window_cache}) {
     if (each != nullptr) pagings_.push_back({*each, Planner(*each), {}});
   }
@@ -111,6 +112,14 @@ void Program::scale(View x, Floats factors, View y) {
   });
 }
 
+void Program::sigmoid_gate(View x, View gates, View y) {
+  require_same_rows(x, y);
+  require_same_rows(gates, y);
+  require(x.width == y.width && (gates.width == 1 || gates.width == x.width),
+          "sigmoid_gate: the widths differ");
+  record({x, gates, y}, [=, this] { kernels_.sigmoid_gate(rows(x), rows(gates), rows(y)); });
+}
+
 void Program::softcap(View x, float cap, View y) {
   require_same_rows(x, y);
   require(x.width == y.width, "softcap: the widths differ");
@@ -141,6 +150,24 @@ void Program::attend(View queries, Index layer, float scale, std::optional<Float
   const Scoring scoring{scale, sinks ? sinks->data() : nullptr};
   record({queries, y}, [=, this] {
     kernels_.attend(*found.first, rows(queries), kv_cache, scoring, rows(y), scratch_.data());
+  });
+}
+
+void Program::delta_rule(View x, View gates, Index layer, std::array<Floats, 4> constants, float epsilon,
+                         View y) {
+  require(states_ != nullptr, "delta_rule: the program has no recurrent states");
+  const StateHeads heads = states_->layer(layer);
+  require(!x.outputs_only && !gates.outputs_only && !y.outputs_only && y.width == states_->value_width() &&
+              x.width == heads.convolved_width() + y.width && gates.width == 2 * heads.value_heads,
+          "delta_rule: the views do not fit the states");
+  const auto [convolution, log_rates, step_biases, norm] = constants;
+  require(std::ssize(convolution) == kTaps * heads.convolved_width() &&
+              std::ssize(log_rates) == heads.value_heads && std::ssize(step_biases) == heads.value_heads &&
+              std::ssize(norm) == heads.value_dim,
+          "delta_rule: the weights do not fit the states");
+  const DeltaWeights weights{convolution.data(), log_rates.data(), step_biases.data(), norm.data(), epsilon};
+  record({x, gates, y}, [=, this] {
+    kernels_.delta_rule(state_plan_, rows(x), rows(gates), heads, weights, rows(y), scratch_.data());
   });
 }
 
@@ -197,6 +224,7 @@ void Program::run(const Step& step, const Step& windowed, int threads) {
   set_thread_count(threads);
   for (Paging& paging : pagings_)
     paging.plan = paging.planner.plan(&paging == pagings_.data() ? step : windowed);
+  if (states_ != nullptr) state_plan_ = states_->plan(step);
   for (const Index token : step.token_ids)
     require(within(token, vocabulary_), "a token lies outside the vocabulary");
   for (const Index position : step.positions)
@@ -271,6 +299,7 @@ void Program::reserve_workspaces(int threads) {
   Index scratch = std::max(row_count_, output_count_) * widest_input_;
   for (const Paging& paging : pagings_)
     scratch = std::max(scratch, threads * attention_scratch(paging.plan.max_length, paging.kv_cache.shape()));
+  if (states_ != nullptr) scratch = std::max(scratch, threads * states_->layer(0).scratch_size());
   scratch_.reserve(scratch);
 }
 

@@ -7,6 +7,7 @@
 
 #include "matrix.h"
 #include "plan.h"
+#include "state_cache.h"
 #include "workspace.h"
 
 namespace draftline {
@@ -33,13 +34,14 @@ struct ExpertOptions {
   Floats gate_up_bias, down_bias;
 };
 
-// The caller must keep the KV caches and every recorded weight alive.
+// The caller must keep the caches and every recorded weight alive.
 class Program {
  public:
   using Floats = std::span<const float>;
 
   // The layers of any second cache are numbered after those of the first.
-  Program(const Kernels& kernels, const KvCache& kv_cache, const KvCache* window_cache);
+  Program(const Kernels& kernels, const KvCache& kv_cache, const KvCache* window_cache,
+          const StateCache* states);
 
   void embed(const Matrix& table, bool by_position, View y);
   // With a stack of weights, head `i` of `x` is multiplied by weight `i`.
@@ -51,10 +53,12 @@ class Program {
   void gated(View x, Gating gating, View y);
   void add(View x, View other, View y);
   void scale(View x, Floats factors, View y);
+  void sigmoid_gate(View x, View gates, View y);
   void softcap(View x, float cap, View y);
   // If `qkv` is only as wide as the queries, nothing is stored.
   void rotate_and_store(View qkv, Index layer, RopeTable rope, Index positions, View queries);
   void attend(View queries, Index layer, float scale, std::optional<Floats> sinks, View y);
+  void delta_rule(View x, View gates, Index layer, std::array<Floats, 4> constants, float epsilon, View y);
   void outputs(View x, View y);
   void columns(View x, Index start, View y);
   void take_columns(View x, Floats order, View y);
@@ -100,12 +104,14 @@ class Program {
 
   const Kernels& kernels_;
   std::vector<Paging> pagings_;
+  const StateCache* states_;
   std::vector<std::function<void()>> calls_;
   std::vector<Buffer> buffers_;
   Index vocabulary_ = INT32_MAX, positions_ = INT32_MAX, widest_input_ = 0;
 
   // The step being run.
   Index row_count_ = 0, output_count_ = 0;
+  StatePlan state_plan_{};
   Workspace scratch_;
 };
 

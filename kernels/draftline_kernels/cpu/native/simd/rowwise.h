@@ -80,6 +80,15 @@ void gated(Rows x, Gating gating, Rows y) {
   });
 }
 
+void sigmoid_gate(Rows x, Rows gates, Rows y) {
+  parallel_for(x.count, [&](Index row) {
+    for (Index i = 0; i < x.width; i += kLanes) {
+      const Vec gate = gates.width == 1 ? Vec::all(*gates[row]) : load_some(gates[row] + i, x.width - i);
+      (load_some(x[row] + i, x.width - i) / (Vec::all(1) + exp(Vec::all(0) - gate))).store(y[row] + i);
+    }
+  });
+}
+
 void softcap(Rows x, float cap, Rows y) {
   parallel_for(x.count, [&](Index row) {
     for (Index i = 0; i < x.width; i += kLanes) {

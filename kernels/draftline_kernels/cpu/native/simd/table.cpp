@@ -1,5 +1,6 @@
 // Compiled once for each instruction set, with DRAFTLINE_TABLE naming its table of kernels.
 #include "attention.h"
+#include "delta_rule.h"
 #include "fp8_linear.h"
 #include "integer_linear.h"
 #include "linear.h"
@@ -19,10 +20,13 @@ const Kernels DRAFTLINE_TABLE = {
     .rms_norm_heads = rms_norm_heads,
     .gelu = gelu,
     .gated = gated,
+    .sigmoid_gate = sigmoid_gate,
     .softcap = softcap,
     .rotate_and_store = rotate_and_store,
     .attend = attend,
+    .delta_rule = delta_rule,
     .quantize = quantize,
+    .update_state = update_state,
     .maximum = maximum,
     .exponentials = exponentials,
     .random_bits = random_bits,
