@@ -69,6 +69,10 @@ struct ByteProducts {
 
   static void store(Vec first, Vec second, Quad* quads) { store_low_bytes(first, second, quads); }
   static Levels load(const Word* line, int /*part*/) { return _mm512_loadu_si512(line); }
+  static Levels load_nibbles(const Word* line, bool is_high) {
+    const __m512i bytes = _mm512_loadu_si512(line);
+    return _mm512_and_si512(is_high ? _mm512_srli_epi16(bytes, 4) : bytes, _mm512_set1_epi8(15));
+  }
   static ByteProducts start(std::int32_t compensation) { return {_mm512_set1_epi32(compensation)}; }
   void add(Levels levels, Quad inputs, int /*part*/) {
     // With the intrinsic, GCC copies each sum between registers, and spills some.

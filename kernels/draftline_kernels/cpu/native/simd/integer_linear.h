@@ -37,13 +37,13 @@ void quantize_inputs(const float* x, Index count, bool rotates, int middle,
     const Vec low = fma(parts[2 * i], inverse, rounder), high = fma(parts[2 * i + 1], inverse, rounder);
     Products::store(low, high, subgroups[i * stride].quads);
     const Vec both = (low - rounder) + (high - rounder);
-    if constexpr (Products::kAppliesSubscales || Parts == 2)
-      subgroups[i * stride].sum = to_integer(sum_of(both));
+    if constexpr (Products::kAppliesSubscales) subgroups[i * stride].sum = to_integer(sum_of(both));
     levels = levels + both;
   }
   // A NaN input makes the sum NaN. Storing that as the scale carries it to the output.
   const float sum = sum_of(levels);
   subgroups->scale = sum == sum ? peak * (rotates ? 1.0F / 127 / Parts : 1.0F / 127) : sum;
+  subgroups->float_sum = sum;
   subgroups->compensation = -middle * to_integer(sum);
 }
 
@@ -54,7 +54,7 @@ alignas(16) constexpr std::uint8_t kFp4Levels[16] = {128, 129, 130, 131, 132, 13
 template <class Products, int Bits>
 class IntegerProduct {
   using Inputs = InputSubgroup<Products>;
-  static constexpr Index kRows = std::min(Products::kAccumulators, kMaxTileRows);
+  static constexpr bool kReadsNibbles = Bits == 4 && requires { Products::load_nibbles; };
 
  public:
   IntegerProduct(Panels weight, Rows y, float* scratch)
@@ -76,16 +76,26 @@ class IntegerProduct {
     const Tiling chunks = strip_chunks(weight_);
     parallel_for(chunks.count * blocks_.count, [&](Index task) {
       const Range strips = chunks.range(task / blocks_.count), rows = blocks_.range(task % blocks_.count);
-      const Tiling tiles(rows.size(), kRows);
-      for (Index strip = strips.first; strip < strips.last; ++strip) multiply_strip(strip, rows, tiles);
+      multiply_strips(strips, rows);
       add_bias(bias, y_.rows(rows.first, rows.size()), weight_, strips);
     });
   }
 
  private:
+  // Masking nibbles takes registers too.
+  static constexpr Index tile_rows(Source from) {
+    return std::min(Products::kAccumulators, from == Source::kNibbles ? Index{6} : kMaxTileRows);
+  }
+
   // The scratch space is [block][subgroup][row].
   Inputs* inputs_at(Range rows, Index input) const {
     return inputs_ + rows.first * weight_.subgroups() + input / kSubgroup * rows.size();
+  }
+
+  // Whether 4-bit levels are multiplied as they are, and not mapped to 8-bit ones.
+  bool keeps_nibbles() const {
+    return Products::kAppliesSubscales ||
+           (kReadsNibbles && weight_.group == kSubgroup && weight_.format != Format::kFp4);
   }
 
   Index subgroups_at(Index input) const {
@@ -95,8 +105,7 @@ class IntegerProduct {
   void quantize(Rows x, Index block, Index first_row, Index first_input) const {
     const Range rows = blocks_.range(block);
     const Index last_input = std::min(first_input + kQuantizedInputs, weight_.depth());
-    // Only these products leave a 4-bit level as it is.
-    const int middle = Products::kAppliesSubscales && weight_.group == kSubgroup ? 8 : 128;
+    const int middle = keeps_nibbles() && weight_.group == kSubgroup ? 8 : 128;
     for (Index input = first_input; input < last_input; input += weight_.group) {
       with_constant<kMaxGroup / kSubgroup>(subgroups_at(input), [&](auto subgroups) {
         for (Index row = first_row; row < std::min(first_row + kQuantizedRows, rows.size()); ++row) {
@@ -108,25 +117,34 @@ class IntegerProduct {
     }
   }
 
-  void multiply_strip(Index strip, Range rows, const Tiling& tiles) const {
-    if constexpr (Products::kAppliesSubscales) {
-      if (tiles.count <= kMaxNibbleTiles) return multiply_strip_from<Source::kNibbles>(strip, rows, tiles);
+  void multiply_strips(Range strips, Range rows) const {
+    if constexpr (kReadsNibbles) {
+      if (keeps_nibbles() && rows.size() <= kMaxNibbleTiles * tile_rows(Source::kNibbles))
+        return multiply_strips_from<Source::kNibbles>(strips, rows);
     }
-    multiply_strip_from<Bits == 4 ? Source::kUnpacked : Source::kBytes>(strip, rows, tiles);
+    multiply_strips_from<Bits == 4 ? Source::kUnpacked : Source::kBytes>(strips, rows);
   }
 
   template <Source From>
-  void multiply_strip_from(Index strip, Range rows, const Tiling& tiles) const {
+  void multiply_strips_from(Range strips, Range rows) const {
+    const Tiling tiles(rows.size(), tile_rows(From));
+    for (Index strip = strips.first; strip < strips.last; ++strip) multiply_strip<From>(strip, rows, tiles);
+  }
+
+  template <Source From>
+  void multiply_strip(Index strip, Range rows, const Tiling& tiles) const {
     const Index output = strip * kLanes, gap = weight_.strips() * kLanes;
     RowSums sums[kMaxBlockRows];
     for (Index row = 0; row < rows.size(); ++row) sums[row][0] = sums[row][1] = Vec::all(0);
 
     const GroupLevels levels{weight_.word(output, 0), weight_.plane_size(),
                              weight_.strips() * weight_.panel_size()};
-    if (weight_.group == kSubgroup) {
-      add_small_groups<From>(levels, strip, rows, tiles, sums);
-    } else {
+    if (weight_.group != kSubgroup) {
       add_groups<From>(levels, strip, rows, tiles, sums);
+    } else if (weight_.zero_points != nullptr) {
+      add_small_groups<From, true>(levels, strip, rows, tiles, sums);
+    } else {
+      add_small_groups<From, false>(levels, strip, rows, tiles, sums);
     }
     for (Index row = 0; row < rows.size(); ++row) {
       float* results = y_[rows.first + row] + output;
@@ -137,21 +155,20 @@ class IntegerProduct {
     }
   }
 
-  template <Source From>
+  template <Source From, bool HasZeroPoints>
   void add_small_groups(GroupLevels levels, Index strip, Range rows, const Tiling& tiles,
                         RowSums* sums) const {
     Unpacked unpacked;
-    SmallGroups groups{levels,         &unpacked, 0, nullptr, nullptr, weight_.strips() * groups_ * kLanes,
-                       1 << (Bits - 1)};
+    SmallGroups<HasZeroPoints> groups{
+        levels, &unpacked, 0, nullptr, nullptr, weight_.strips() * groups_ * kLanes, 1 << (Bits - 1)};
     for (Index first = 0; first < groups_; first += groups.subgroups) {
       groups.subgroups = std::min(kMaxGroup / kSubgroup, groups_ - first);
       const Index place = (strip * groups_ + first) * kLanes;
       groups.scales = weight_.scales + place;
-      if (weight_.zero_points != nullptr) groups.zero_points = weight_.zero_points + place;
+      if constexpr (HasZeroPoints) groups.zero_points = weight_.zero_points + place;
       for (const Index line : {Index{0}, 2 * kLanes, groups.panel_stride, groups.panel_stride + 2 * kLanes}) {
         __builtin_prefetch(groups.scales + line + 2 * kLinesAhead * kLanes);
-        if (groups.zero_points != nullptr)
-          __builtin_prefetch(groups.zero_points + line + 2 * kLinesAhead * kLanes);
+        if constexpr (HasZeroPoints) __builtin_prefetch(groups.zero_points + line + 2 * kLinesAhead * kLanes);
       }
       if constexpr (From == Source::kUnpacked) unpack<From>(groups.levels, groups.subgroups, 0, unpacked);
       multiply_tiles<From>(groups, inputs_at(rows, first * kSubgroup), rows.size(), tiles, sums);
@@ -189,7 +206,7 @@ class IntegerProduct {
     for (const Range alike : {Range{0, tiles.larger}, Range{tiles.larger, tiles.count}}) {
       if (alike.size() == 0) continue;
       const Index first = tiles.start(alike.first);
-      with_constant<kRows>(tiles.size(alike.first), [&](auto size) {
+      with_constant<tile_rows(From)>(tiles.size(alike.first), [&](auto size) {
         multiply_group<Products, From, decltype(size)::value>(group, inputs + first, rows, alike.size(),
                                                               sums + first);
       });
@@ -214,6 +231,7 @@ class IntegerProduct {
   template <Source From>
   void unpack(const GroupLevels& packed, Index subgroups, Index subscale_index,
               Unpacked& __restrict result) const {
+    const bool is_kept = keeps_nibbles();
     for (Index panel = 0; panel < 2; ++panel) {
       for (Index subgroup = 0; subgroup < subgroups; ++subgroup) {
         Words steps = Words::all(1), bases = Words::all(128 - 8);
@@ -235,7 +253,7 @@ class IntegerProduct {
           if (quad % 2 == 0) __builtin_prefetch(line + kLinesAhead * kLanes);
           const Words levels = (Words::load(line) >> (quad % 2 == 0 ? 0 : 4)) & Words::all(0x0F0F0F0F);
           Word* place = result.words + (result.levels().line(panel, subgroup, quad) - result.words);
-          if constexpr (Products::kAppliesSubscales) {
+          if (is_kept) {
             levels.store(place);
           } else {
             (weight_.format == Format::kFp4 ? levels.look_up(kFp4Levels) : levels * steps + bases)

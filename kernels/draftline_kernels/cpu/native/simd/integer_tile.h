@@ -15,7 +15,8 @@ constexpr Index kLinesAhead = 8;  // In each plane.
 template <class Products>
 struct InputSubgroup {
   typename Products::Quad quads[kQuads];
-  std::int32_t sum;  // Only for products that apply the subscales, and for small groups.
+  std::int32_t sum;  // Only for products that apply the subscales.
+  float float_sum;   // Only for small groups.
   // These two are for the whole group, and are set only in its first subgroup. The compensation takes the
   // middle of the levels' range off every level.
   std::int32_t compensation;
@@ -60,6 +61,7 @@ struct WeightGroup {
 };
 
 // Several groups of one subgroup each, as GGUF has them. A call for each would cost as much as its products.
+template <bool HasZeroPoints>
 struct SmallGroups {
   GroupLevels levels;
   const Unpacked* unpacked;
@@ -131,10 +133,11 @@ template <Source From, class Products, Index Rows, Index PanelCount>
   }
 }
 
-template <class Products, Source From, Index Rows, Index PanelCount>
-[[gnu::always_inline]] inline void multiply_tile(const SmallGroups& weights, const GroupLevels& levels,
-                                                 Index first_panel, const InputSubgroup<Products>* rows,
-                                                 Index block_rows, RowSums* __restrict results) {
+template <class Products, Source From, Index Rows, Index PanelCount, bool HasZeroPoints>
+[[gnu::always_inline]] inline void multiply_tile(const SmallGroups<HasZeroPoints>& weights,
+                                                 const GroupLevels& levels, Index first_panel,
+                                                 const InputSubgroup<Products>* rows, Index block_rows,
+                                                 RowSums* __restrict results) {
   for (Index subgroup = 0; subgroup < weights.subgroups; ++subgroup, rows += block_rows) {
     TileSums<Products, Rows, PanelCount> tile(rows);
     add_subgroup<From>(tile, levels, first_panel, subgroup, rows);
@@ -142,13 +145,13 @@ template <class Products, Source From, Index Rows, Index PanelCount>
     for (Index part = 0; part < PanelCount; ++part) {
       const Index panel = first_panel + part, place = panel * weights.panel_stride + subgroup * kLanes;
       const Vec scales = Vec::load(weights.scales + place);
-      const Vec shifts = weights.zero_points != nullptr
-                             ? Vec::all(weights.middle) - Vec::load(weights.zero_points + place)
-                             : Vec::all(0);
+      Vec shifts = Vec::all(weights.middle);
+      if constexpr (HasZeroPoints) shifts = shifts - Vec::load(weights.zero_points + place);
 #pragma GCC unroll 12
       for (Index row = 0; row < Rows; ++row) {
         if constexpr (Products::kAppliesSubscales) tile.sums[row][part].end_plain_subgroup();
-        const Vec sums = fma(shifts, Vec::all(static_cast<float>(rows[row].sum)), tile.finish(row, part));
+        Vec sums = tile.finish(row, part);
+        if constexpr (HasZeroPoints) sums = fma(shifts, Vec::all(rows[row].float_sum), sums);
         results[row][panel] = fma(sums, scales * Vec::all(rows[row].scale), results[row][panel]);
       }
     }
