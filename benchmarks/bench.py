@@ -10,6 +10,7 @@ from cpu import (
     four_way,
     front_ends,
     gguf_files,
+    hybrid,
     modes,
     neighbours,
     quality,
@@ -28,6 +29,7 @@ SECTIONS = [
     "quality",
     "gguf-quality",
     "gguf-speed",
+    "hybrid",
     "neighbours",
     "drafters",
     "overhead",
@@ -57,6 +59,7 @@ def main() -> None:
     sections = {
         "peers": against_peers.run,
         "rows": lambda _: rows.run(),
+        "hybrid": lambda _: hybrid.run(),
         "neighbours": lambda _: neighbours.run(),
         "drafters": speculation.run_drafters,
         "overhead": speculation.run_overhead,

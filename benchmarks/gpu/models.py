@@ -7,7 +7,7 @@ from functools import partial
 from typing import Any
 
 import torch
-from transformers import DeepseekV3Config, LlamaConfig, PreTrainedConfig
+from transformers import DeepseekV3Config, LlamaConfig, PreTrainedConfig, Qwen3_5TextConfig
 
 from draftline_engine import Engine, EngineSettings
 from draftline_engine.checkpoint.schemes.methods import scheme_of
@@ -42,6 +42,15 @@ def llama(
 
 LLAMA_8B = llama(32, 4096, 14336, 32, 8, 128_256)
 LLAMA_1B = llama(16, 2048, 8192, 32, 8, 128_256, tie_word_embeddings=True)
+QWEN_2B = Qwen3_5TextConfig(
+    num_hidden_layers=24,
+    hidden_size=2048,
+    intermediate_size=6144,
+    num_attention_heads=8,
+    num_key_value_heads=2,
+    linear_num_value_heads=16,
+    tie_word_embeddings=True,
+)
 
 
 def deepseek(**changes: Any) -> DeepseekV3Config:
@@ -136,7 +145,7 @@ class RandomSource:
 
 def _random_weight(backend: Backend, part: WeightSlice) -> Weight:
     torch.manual_seed(zlib.crc32(repr(part).encode()))
-    values, inputs = torch.randn(part.kept_size, device=backend.device), part.kept_size[-1]
+    values, inputs = torch.randn(part.kept_size, device=getattr(backend, "device", "cpu")), part.kept_size[-1]
     if values.ndim == 1:
         return (0 if part.may_be_zero else -4 if part.name.endswith("A_log") else 1) + values / 10
     if not (group := backend.precision.fp8_group) or "proj" not in part.name:
