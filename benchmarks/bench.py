@@ -22,6 +22,7 @@ from cpu import (
 )
 from draftline_server.cli.prompt_set import BUILT_IN, PromptSet
 from draftline_server.errors import Fatal
+from host import host_time
 
 SECTIONS = [
     "peers",
@@ -42,6 +43,7 @@ SECTIONS = [
     "structured",
     "scaling",
     "refusals",
+    "host-time",
 ]
 
 
@@ -75,6 +77,7 @@ def main() -> None:
         "structured": lambda _: structured.run(),
         "scaling": lambda _: scaling.run(),
         "refusals": lambda _: refusals.run(),
+        "host-time": lambda _: host_time.run(),
     }
     try:
         prompts = PromptSet(arguments.prompts)

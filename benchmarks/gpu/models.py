@@ -145,7 +145,10 @@ class RandomSource:
 
 def _random_weight(backend: Backend, part: WeightSlice) -> Weight:
     torch.manual_seed(zlib.crc32(repr(part).encode()))
-    values, inputs = torch.randn(part.kept_size, device=getattr(backend, "device", "cpu")), part.kept_size[-1]
+    values, inputs = (
+        torch.randn(part.kept_size, device=backend.constant(torch.empty(0)).device),
+        part.kept_size[-1],
+    )
     if values.ndim == 1:
         return (0 if part.may_be_zero else -4 if part.name.endswith("A_log") else 1) + values / 10
     if not (group := backend.precision.fp8_group) or "proj" not in part.name:

@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from functools import partial
-from itertools import islice
 from typing import TYPE_CHECKING
 
 from draftline_engine.cancellation import Cancellation
@@ -16,7 +15,8 @@ from draftline_engine.normalization import normalized_candidates, normalized_req
 from draftline_engine.request import GenerationDefaults, Request
 from draftline_engine.runner.forward_batch import Span, work_of
 from draftline_engine.runner.model_runner import ModelRunner
-from draftline_engine.runner.sampler import Sampler, logprobs_of
+from draftline_engine.runner.picks import Picks
+from draftline_engine.runner.sampler import Sampler
 from draftline_engine.runner.work import Work
 from draftline_engine.scheduling.isolation import contained, run_isolated
 from draftline_engine.scheduling.request_state import RequestState
@@ -28,6 +28,7 @@ from draftline_engine.speculation.table_maker import TableMaker
 from draftline_engine.stats import DiskStats, StateStats, Stats
 from draftline_engine.tree import Candidates, Tree
 from draftline_engine.update import Ending, Token, Update, Usage
+from draftline_kernels import Draw
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -146,8 +147,10 @@ class EngineCore:
             state.ending = Ending.CANCELLED
             self._end(state)
 
-    def step(self) -> list[Update]:
+    def step(self, meanwhile: Callable[[], object] = lambda: None) -> list[Update]:
         """Schedule, draft, run the target once, verify, and commit.
+
+        On a GPU, `meanwhile` costs no time: it is called while the target runs. It must not use the engine.
 
         An exception in one request's work ends that request, or only its speculation. One in the target's
         forward pass is raised, and the engine is then unusable: the KV cache may be half written.
@@ -159,17 +162,19 @@ class EngineCore:
         order = sorted(counts, key=lambda state: isinstance(state, ScoringState))
         spans = {state: _span(state, counts[state], trees.get(state)) for state in order}
         if spans:
-            work = work_of(spans.values())
             logits = self.target.forward(list(spans.values()))
-            self.speculator.observe(spans, logits)
-            rows = _logit_rows(spans)
+            # From here to the wait, an asynchronous backend's device is busy.
+            rows, work = _logit_rows(spans), work_of(spans.values())
             sample = partial(self._sample, trees, logits, rows)
-            chosen = run_isolated("sampling", list(trees), sample, on_failure=RequestState.fail)
+            picks = run_isolated("sampling", list(trees), sample, on_failure=RequestState.fail)
+            self.speculator.observe(spans, logits)
+            meanwhile()
+            self.target.backend.wait()
             for state, span in spans.items():
                 if isinstance(state, ScoringState):
                     self._score(state, span, logits[rows[state]])
                 else:
-                    self._commit(state, span, chosen.get(state, ()), logits[rows[state]])
+                    self._commit(state, span, *picks.get(state, ()))
             self.speculator.learn(work)
         if self._disk:
             self._disk.write()
@@ -279,30 +284,42 @@ class EngineCore:
         logits: Tensor,
         rows: Mapping[RequestState, slice],
         states: Sequence[RequestState],
-    ) -> dict[RequestState, list[int]]:
-        """The target's token after each node, for requests whose rows of logits follow each other."""
-        draws = [state.draw(trees[state], node) for state in states for node in range(len(trees[state]))]
-        own_logits = logits[rows[states[0]].start : rows[states[-1]].stop]
-        best = (token for (token,) in self.target.backend.sample(own_logits, draws, 1).token_ids)
-        return {state: list(islice(best, len(trees[state]))) for state in states}
+    ) -> dict[RequestState, tuple[Picks, int]]:
+        """Start to pick a token after each node, for requests whose rows of logits follow each other.
 
-    def _commit(self, state: RequestState, span: Span, chosen: Sequence[int], logits: Tensor) -> None:
+        Each request gets the picks, and its first row among them.
+        """
+        draws: list[Draw] = []
+        tops: dict[int, int] = {}
+        first_rows = []
+        for state in states:
+            first_rows.append(len(draws))
+            draws += (state.draw(trees[state], node) for node in range(len(trees[state])))
+            if (top := state.request.sampling.logprobs) is not None:
+                tops |= dict.fromkeys(range(first_rows[-1], len(draws)), top)
+        picks = Picks(self.target.backend, logits[rows[states[0]].start : rows[states[-1]].stop], draws, tops)
+        return {state: (picks, row) for state, row in zip(states, first_rows, strict=True)}
+
+    def _commit(
+        self, state: RequestState, span: Span, picks: Picks | None = None, first_row: int = 0
+    ) -> None:
         """Verify a span's tree, and pass its tokens through the stop rules one at a time.
 
-        Nothing was `chosen` for a prefill chunk, or for a request whose sampling failed.
+        Nothing was picked for a prefill chunk, or for a request whose sampling failed.
         """
-        root = span.root_offset
-        path = span.tree.walk(chosen) if span.tree and chosen else []
-        tokens = []
-        with contained("taking a token", state, RequestState.fail):
-            for node in path:
-                if not (token := state.take(chosen[node], accepted=node != path[-1])):
-                    break
-                if (top := state.request.sampling.logprobs) is not None:
-                    token = token._replace(logprobs=logprobs_of(logits[node], token.id, top))
-                tokens.append(token)
-                if state.ending:
-                    break
+        root, tree, tokens = span.root_offset, span.tree, []
+        path: list[int] = []
+        if tree is not None and picks:
+            with contained("taking a token", state, RequestState.fail):
+                path = tree.walk(chosen := picks.tokens[first_row : first_row + len(tree)])
+                for node in path:
+                    if not (token := state.take(chosen[node], accepted=node != path[-1])):
+                        break
+                    if state.request.sampling.logprobs is not None:
+                        token = token._replace(logprobs=picks.logprobs(first_row + node))
+                    tokens.append(token)
+                    if state.ending:
+                        break
         state.table.keep_path(root, path[: len(tokens)])
         state.table.commit(state.tokens, root + len(tokens))
 
@@ -320,7 +337,7 @@ class EngineCore:
 
     def _score(self, state: ScoringState, span: Span, logits: Tensor) -> None:
         with contained("scoring", state, RequestState.fail):
-            state.score(logits)
+            state.score(logits, self.target.backend)
         state.table.commit(state.tokens, span.end)
         self._count(state, Usage(target_steps=1))
         if state.ending:

@@ -51,6 +51,14 @@ class Tree:
         self._children: dict[tuple[int, int], int] = {}
 
     @classmethod
+    def chain(cls, tokens: Sequence[int]) -> "Tree":
+        """The first token is the root's."""
+        tree = cls(tokens[0])
+        for parent, token in enumerate(tokens[1:]):
+            tree.add(parent, token)
+        return tree
+
+    @classmethod
     def from_candidates(cls, root_token: int, candidates: Candidates) -> "Tree":
         tree = cls(root_token)
         nodes = [ROOT]
@@ -70,8 +78,8 @@ class Tree:
 
     def add(self, parent: int, token: int, probability: float = 1.0, source: str = "") -> int:
         """The parent's child that holds the token, made if there is none."""
-        node = self._children.setdefault((parent, token), len(self))
-        if node == len(self):
+        size = len(self.tokens)
+        if (node := self._children.setdefault((parent, token), size)) == size:
             self.tokens.append(token)
             self.parents.append(parent)
             self.depths.append(self.depths[parent] + 1)
@@ -90,7 +98,7 @@ class Tree:
     def walk(self, chosen: Sequence[int]) -> list[int]:
         """The root and the accepted nodes, given the target's token after each node."""
         path = [ROOT]
-        while (node := self.child(path[-1], chosen[path[-1]])) is not None:
+        while (node := self._children.get((path[-1], chosen[path[-1]]))) is not None:
             path.append(node)
         return path
 

@@ -3,6 +3,7 @@
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import Enum
+from operator import add
 from typing import NamedTuple, Self
 
 from draftline_engine.request import Extended, ToolCall
@@ -65,7 +66,7 @@ class Usage(NamedTuple):
     target_steps: int = 0
 
     def plus(self, other: "Usage") -> "Usage":
-        return Usage(*(mine + theirs for mine, theirs in zip(self, other, strict=True)))
+        return Usage._make(map(add, self, other))
 
 
 @dataclass(slots=True)

@@ -4,19 +4,21 @@ from __future__ import annotations
 
 import copy
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, Protocol, Self
+
+import numpy as np
+from numpy.typing import NDArray
 
 from draftline_kernels.draw import Draw, Ranking
 from draftline_kernels.host import free_memory, trim_heap
 from draftline_kernels.ops import Matrix, Ops
+from draftline_kernels.pending import Later, PendingRanking, RowLogprobs
 from draftline_kernels.recurrent import StateCache, StateLayout
 from draftline_kernels.step import Step
 
 if TYPE_CHECKING:
-    import numpy as np
-    from numpy.typing import NDArray
     from torch import Tensor
 
     from draftline_kernels.fp8 import Weight
@@ -100,6 +102,7 @@ class Backend(ABC):
     precision = Precision()
     deterministic = True
     uses_host_memory = True
+    is_asynchronous = False  # Its calls return before their work is done, and steps may have `device_tokens`.
     keeps_levels = True  # A quantized weight takes about as much memory as in its file.
 
     # Defaults that suit a CPU.
@@ -200,7 +203,37 @@ class Backend(ABC):
     def sample(self, logits: Tensor, draws: Sequence[Draw], ranks: int) -> Ranking:
         """The `ranks` best tokens (top_n) of each row, as `draftline_kernels.draw` defines them."""
 
-    def top_logits(self, logits: Tensor, top_n: int) -> tuple[NDArray[np.int64], NDArray[np.float32]]:
+    def start_sampling(self, logits: Tensor, draws: Sequence[Draw], top_n: int) -> PendingRanking:
+        """As `sample`, without waiting."""
+        token_ids, confidences = (
+            np.array(each).reshape(-1, top_n) for each in self.sample(logits, draws, top_n)
+        )
+        return PendingRanking(token_ids[:, 0], lambda: (token_ids, confidences))
+
+    def top_logits(self, logits: Tensor, top_n: int) -> Later[tuple[NDArray[np.int64], NDArray[np.float32]]]:
         """The tokens with each row's highest logits, and those logits, highest first. Only for drafts."""
         values, tokens = logits.topk(top_n)
-        return tokens.cpu().numpy(), values.cpu().numpy()
+        return lambda: (tokens.numpy(), values.numpy())
+
+    def logprobs(self, logits: Tensor, tops: Mapping[int, int], token_ids: Any) -> RowLogprobs:
+        """For the rows in `tops`, which has their numbers of alternatives. It lasts until the next step.
+
+        `token_ids` has a token for every row of the logits, as `indices` or a `PendingRanking` gives them.
+        """
+
+        def of_row(row: int) -> tuple[float, list[tuple[int, float]]]:
+            # A copy of one row, so that neither the batch nor its alignment can change the order of the sum.
+            logprobs = logits[row].clone().log_softmax(0)
+            values, tokens = logprobs.topk(min(tops[row], len(logprobs)))
+            return float(logprobs[token_ids[row]]), list(zip(tokens.tolist(), values.tolist(), strict=True))
+
+        return of_row
+
+    def indices(self, values: Sequence[int] | NDArray[np.integer]) -> Tensor:
+        """For indexing the backend's tensors. Indexing with a list would wait for the device."""
+        import torch
+
+        return torch.from_numpy(np.array(values, np.int64))
+
+    def wait(self) -> None:  # noqa: B027
+        """Return once all work that was started is done."""

@@ -1,6 +1,7 @@
 """The one shape of work that a model runs."""
 
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -39,6 +40,8 @@ class Step:
     states: NDArray[np.int32] = field(default_factory=_empty)  # [requests]
     saved_states: NDArray[np.int32] = field(default_factory=_empty)  # [rows] gets a copy after the row, or -1
     node_entries: NDArray[np.int32] = field(default_factory=_empty)  # [requests, nodes] padded with zeros
+    # Replaces `token_ids`, with tokens that were sampled on the device. It is not sent to other ranks.
+    device_tokens: Any = None
 
     @property
     def windowed(self) -> "Step":

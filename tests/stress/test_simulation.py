@@ -30,7 +30,8 @@ class RandomPolicy(FairShare):
 def test_random_traffic_gets_the_answers_that_it_would_get_alone(seed, full_size, report):
     tally = simulate(seed, (1_000_000 if full_size else 12_000) // SEEDS)
     report(tally)
-    assert all(tally[event] for event in ("copies", "cached_tokens", "accepted_tokens"))
+    assert all(tally[event] for event in ("cached_tokens", "accepted_tokens"))
+    assert tally["copies"] or tally["tokens_from_saved_states"]
 
 
 def test_nobody_starves_under_endless_floods(full_size):

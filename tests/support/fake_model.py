@@ -1,5 +1,6 @@
 """An engine without tensors, whose output depends on every cache slot that it reads."""
 
+from dataclasses import replace
 from types import SimpleNamespace
 from typing import NamedTuple
 
@@ -7,7 +8,7 @@ import numpy as np
 
 from draftline_engine import Engine
 from draftline_engine.kv_cache.block_pool import BlockPool, SlidingWindow
-from draftline_engine.kv_cache.state_pool import StatePool
+from draftline_engine.kv_cache.state_pool import Landmarks, StatePool
 from draftline_engine.request import GenerationDefaults
 from draftline_engine.runner.model_runner import ModelRunner
 from draftline_engine.scheduling.fair_share import FairShare
@@ -19,7 +20,7 @@ from draftline_engine.speculation.drafters.suffixes import SuffixDrafter
 from draftline_engine.speculation.speculator import Speculator
 from draftline_engine.startup.cache_sizing import CacheSizing
 from draftline_engine.text.detokenizer import Detokenizer
-from draftline_kernels import Ranking
+from draftline_kernels import Backend, Ranking
 
 VOCABULARY = 6
 EOS = 0
@@ -109,10 +110,15 @@ class FakeStates:
                     self.states[state] = seen[row]
 
 
-class FakeBackend:
+class Tensorless(Backend):
+    cache_value_bytes = stack = constant = None
+
+
+class FakeBackend(Tensorless):
     """Its "logits" are a row's key. Asked for several tokens, it errs as a drafter does."""
 
-    def __init__(self, tick=lambda: None):
+    def __init__(self, tick=lambda: None, is_asynchronous=False):
+        self.is_asynchronous = is_asynchronous
         self._tick = tick
 
     def cache(self, layout, blocks, block_size):
@@ -124,6 +130,8 @@ class FakeBackend:
     def compile(self, forward, cache, window_cache=None, states=None):
         def run(step):
             self._tick()
+            if step.device_tokens is not None:
+                step = replace(step, token_ids=step.device_tokens)
             logits = cache.run(step)
             if window_cache:
                 window_cache.mirror(step.windowed, cache.seen)
@@ -143,7 +151,7 @@ class FakeBackend:
         return Ranking(rows, [[0.5, 0.3, 0.1][:top_n]] * len(rows))
 
     def top_logits(self, logits, top_n):
-        return logits % VOCABULARY, np.zeros(logits.shape, np.float32)
+        return lambda: (logits % VOCABULARY, np.zeros(logits.shape, np.float32))
 
 
 class Parts(NamedTuple):
@@ -194,6 +202,7 @@ def fake_engine(
     rope_switch=None,
     window=0,
     states=0,
+    is_asynchronous=False,
     parts=SHIPPED,
 ):
     """On its clock the target is slow and drafts are nearly free, so `auto` grows large trees."""
@@ -208,15 +217,19 @@ def fake_engine(
         sliding = (
             SlidingWindow(window, parts.pool(min(blocks, 2 * most), block_size), most) if window else None
         )
-        recurrent = parts.states(states, 5 * block_size, frozenset([1])) if states else None
+        recurrent = (
+            parts.states(states, 5 * block_size, Landmarks(frozenset([1]), frozenset([2])))
+            if states
+            else None
+        )
         pool = parts.pool(blocks, block_size, rope_switch, sliding, recurrent)
-        return fake_runner(FakeBackend(tick), pool, parts=parts)
+        return fake_runner(FakeBackend(tick, is_asynchronous), pool, parts=parts)
 
     drafters = [
         PredictionDrafter(),
         SuffixDrafter(),
-        RecycledLogits(FakeBackend()),
+        RecycledLogits(FakeBackend(is_asynchronous=is_asynchronous)),
         DraftModel(model(draft_blocks or blocks, 0.002), prefill_budget),
     ]
-    speculator = Speculator(drafters, speculation, lambda: now.seconds)
+    speculator = Speculator(drafters, speculation, lambda: now.seconds, is_asynchronous)
     return engine_around(model(blocks, 0.1), speculator, max_running, prefill_budget, parts)

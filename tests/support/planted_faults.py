@@ -74,11 +74,6 @@ class EvictedStatesAreStillFound(StatePool):
             self._children.setdefault(cached[state][0], {})[cached[state][1]] = state
         return state
 
-    def file(self, state, parent, tokens):
-        if self.find(parent, tokens) not in self._cached:
-            self._children.get(parent, {}).pop(tokens, None)
-        super().file(state, parent, tokens)
-
 
 class NewRequestsGetStaleStates(StatePool):
     def copy_of(self, source):

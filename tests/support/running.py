@@ -92,9 +92,17 @@ def compare_drafter(engine, expected_logits):
     drafter, errors = engine.speculator.drafters[-1], []
     forward = drafter._forward
 
-    def compare(spans):
-        logits = forward(spans)
-        nodes = [(state.tokens, s.tree.tokens_to(node)) for state, s in spans.items() for node in s.nodes]
+    chains = {}  # The tokens that each request's chain has taken from the device.
+
+    def compare(spans, device_tokens=None):
+        logits = forward(spans, device_tokens)
+        if device_tokens is None:
+            chains.clear()
+            nodes = [(state.tokens, s.tree.tokens_to(node)) for state, s in spans.items() for node in s.nodes]
+        else:
+            for state, token in zip(spans, device_tokens.tolist(), strict=True):
+                chains.setdefault(state, []).append(token)
+            nodes = [(state.tokens, chains[state]) for state in spans]
         for row, node in zip(logits.cpu(), nodes, strict=True):
             expected = expected_logits(*node)
             scored = expected.isfinite()

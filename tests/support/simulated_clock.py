@@ -11,7 +11,7 @@ from draftline_engine.speculation.drafters.draft_model import DraftModel
 from draftline_engine.speculation.drafters.suffixes import SuffixDrafter
 from draftline_engine.speculation.speculator import Speculator
 from draftline_kernels import Ranking
-from support.fake_model import engine_around, fake_runner
+from support.fake_model import Tensorless, engine_around, fake_runner
 from support.running import request_for, run_together
 
 VOCABULARY = 50_000
@@ -47,7 +47,10 @@ class World:
         )
         drafters = [] if speculation == "off" else [SuffixDrafter(), DraftModel(drafter, 2048)]
         return engine_around(
-            target, Speculator(drafters, speculation, lambda: self.seconds), max_running, 256
+            target,
+            Speculator(drafters, speculation, lambda: self.seconds, self.machine == "gpu"),
+            max_running,
+            256,
         )
 
     def rate(self, engine, streams, waves, length=64):
@@ -64,9 +67,10 @@ class World:
         return streams * waves * length / (self.seconds - start)
 
 
-class TimedBackend:
+class TimedBackend(Tensorless):
     def __init__(self, world, cost):
         self._world, self._cost, self._cold = world, cost, world.cold_start
+        self.is_asynchronous = world.machine == "gpu"
 
     def cache(self, layout, blocks, block_size):
         return self
@@ -81,7 +85,8 @@ class TimedBackend:
             stall = 3 if world.noise.random() < 0.01 else 1
             stall, self._cold = stall * self._cold, 1
             world.seconds += self._cost(len(step.token_ids)) * world.noise.gauss(1, 0.04) * stall
-            return step.token_ids[step.output_rows, None].astype(np.int64)
+            tokens = step.token_ids if step.device_tokens is None else step.device_tokens
+            return tokens[step.output_rows, None].astype(np.int64)
 
         return run
 

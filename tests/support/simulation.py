@@ -57,6 +57,7 @@ class Episode:
             speculation=choose(["off", "auto", "auto", "ladder", "fixed:1", "fixed:16"]),
             draft_blocks=-(-choose([30, 400]) // block_size),
             rope_switch=self._switch,
+            is_asynchronous=choose([False, True]),
             **choose([{}, {}, {"window": 2}, {"window": 9}, *({"states": n} for n in (1, 5, 20))]),
             parts=parts,
         )

@@ -34,7 +34,7 @@ MISSING_KEYS = (
 HARMLESS_KEYS = ("use_dora", "use_rslora", "eva_config", "runtime_config", "velora_config")
 # Other initializations, such as PiSSA's, also change the base's weights.
 PLAIN_INITIALIZATIONS = (True, False, "gaussian", "eva", "orthogonal")
-OTHER_MODALITIES = ("vision_", "audio_", "multi_modal_", "embed_vision", "embed_audio")
+OTHER_MODALITIES = ("vision_", "visual.", "audio_", "multi_modal_", "embed_vision", "embed_audio")
 
 logger = logging.getLogger(__name__)
 

@@ -52,7 +52,7 @@ class HuggingFaceFolder(Checkpoint):
         if config.model_type not in MULTIMODAL:
             return config
         text: PreTrainedConfig = config.text_config
-        text.update({"tie_word_embeddings": config.tie_word_embeddings, "dtype": config.dtype})
+        text.update({"tie_word_embeddings": config.tie_word_embeddings, "dtype": config.dtype or text.dtype})
         return text
 
     def read_quantization(self) -> Scheme:

@@ -1,6 +1,7 @@
 """A request's block table: which blocks of the KV cache hold its tokens."""
 
 import sys
+from array import array
 from collections.abc import Iterator, Sequence
 from itertools import count
 from typing import NamedTuple
@@ -32,7 +33,7 @@ class BlockTable:
     """
 
     def __init__(self, pool: BlockPool, salt: str) -> None:
-        self.blocks: list[int] = []
+        self.blocks = array("i")  # So that a step copies it as bytes.
         self.num_computed_tokens = 0
         self.pool = pool
         self.position_offset = 0  # Added to each offset, to give its row of the RoPE table.
@@ -101,7 +102,7 @@ class BlockTable:
         """Share the prefix's full blocks, and copy the block in which the requests part ways."""
         for block in prefix.full_blocks:
             self.pool.share(block)
-        self.blocks = list(prefix.full_blocks)
+        self.blocks = array("i", prefix.full_blocks)
         if rest := prefix.length - self.capacity:
             self.blocks.append(self.pool.copy_block(prefix.partial_block, rest))
         self.num_computed_tokens, self._last_hash, self.position_offset = (
@@ -116,6 +117,8 @@ class BlockTable:
 
     def reserve(self, slots: int) -> bool:
         """Grow to that many slots, or change nothing and return False."""
+        if slots <= len(self.blocks) * self.pool.block_size:
+            return True
         if slots > self.max_capacity:
             return False
         while self.capacity < slots:

@@ -71,7 +71,8 @@ class PrefixIndex:
 
 
 def common_length(first: Sequence[int], second: Sequence[int]) -> int:
-    if first == second:
-        return len(first)
-    differences = (i for i, (a, b) in enumerate(zip(first, second, strict=False)) if a != b)
-    return next(differences, min(len(first), len(second)))
+    """By bisection, since comparing slices is far quicker than a loop over a long prompt."""
+    lengths = range(1, min(len(first), len(second)) + 1)
+    return (
+        len(first) if first == second else bisect_left(lengths, True, key=lambda n: first[:n] != second[:n])
+    )

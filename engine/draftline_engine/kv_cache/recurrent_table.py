@@ -16,12 +16,12 @@ class RecurrentTable(BlockTable):
 
     A state cannot go back, so a prefix is reusable only up to a copy that was saved on the way:
 
-        |  system prompt    |  a long question                |  assistant:   |  the answer     |
-                           ^                ^                ^               ^                  ^
-                 where another prompt   every so often   before the      before the        where it ends,
-                    parts from it                    generation prompt   last token       or is preempted
+    |  system prompt    |  a long question        |  assistant:     |  reasoning </think> the answer |
+                       ^             ^           ^                 ^                     ^           ^
+              where another     every so    before the        before the           after a      where it
+              prompt parts      often       generation prompt last token           marker       ends
 
-    All but the last lie at a block's edge.
+    The first four lie at a block's edge.
     """
 
     def __init__(self, pool: BlockPool, states: StatePool, salt: str, is_scratch: bool = False) -> None:
@@ -60,10 +60,12 @@ class RecurrentTable(BlockTable):
         self.state, self._state_length = self._states.copy_of(prefix.state), prefix.length
         self._save_at = set(prefix.save_at)
 
+    def note_fork(self, own: Sequence[int], theirs: Sequence[int]) -> None:
+        """Save the state where another request parts from this one, unless it is too late."""
+        self._save_at.add(self._fork(own, theirs))
+
     def will_share(self, own: Sequence[int], theirs: Sequence[int], length: int) -> bool:
-        """It then saves its state where they part."""
-        self._save_at.add(fork := self._edge_before(common_length(own, theirs[:-1])))
-        return self.num_computed_tokens < fork
+        return self.num_computed_tokens < (fork := self._fork(own, theirs)) and fork in self._save_at
 
     def reserve(self, slots: int) -> bool:
         fits = super().reserve(slots)
@@ -101,6 +103,8 @@ class RecurrentTable(BlockTable):
     def advance(self, tokens: Sequence[int], length: int) -> None:
         for entry in self.node_entries(length - self._state_length):
             self._states.replay(self.state, entry)
+            if tokens[self._state_length] in self._states.landmarks.markers:
+                self._save_at.add(self._state_length + 1)
             self._state_length += 1
             if self._saves_at(self._state_length):
                 self._unfiled[self._state_length] = self._states.copy_of(self.state)
@@ -112,7 +116,7 @@ class RecurrentTable(BlockTable):
 
     def release(self) -> None:
         if self._last_block and self._state_length == self.num_computed_tokens:
-            self._states.file(self.state, *self._last_block)
+            self._states.file(self.state, *self._last_block, self._state_length)
             self.state = NONE
         for state in {self.state, *self._unfiled.values()} - {NONE}:
             self._states.release(state)
@@ -132,19 +136,26 @@ class RecurrentTable(BlockTable):
     def _saves_at(self, length: int) -> bool:
         return not self._is_scratch and (length in self._save_at or length % self._states.interval == 0)
 
+    def _fork(self, own: Sequence[int], theirs: Sequence[int]) -> int:
+        return self._edge_before(min(common_length(own, theirs), len(theirs) - 1))
+
     def _edge_before(self, length: int) -> int:
         return length - length % self.pool.block_size
 
     def _last_turn_end(self, tokens: Sequence[int], end: int) -> int:
         """The length of a chat without its generation prompt, which the next turn may write otherwise."""
         lengths = range(end, max(0, end - MAX_GENERATION_PROMPT), -1)
-        return next((length for length in lengths if tokens[length - 1] in self._states.turn_ends), 0)
+        return next(
+            (length for length in lengths if tokens[length - 1] in self._states.landmarks.turn_ends), 0
+        )
 
     def _file(self, place: int, parent: bytes, tokens: Tokens) -> None:
         super()._file(place, parent, tokens)
         self._last_block = parent, tokens
-        if (saved := self._unfiled.pop(place * self.pool.block_size + len(tokens), NONE)) != NONE:
-            self._states.file(saved, parent, tokens)
+        start = place * self.pool.block_size
+        for length in [length for length in self._unfiled if length <= start + len(tokens)]:
+            if (saved := self._unfiled.pop(length)) != NONE:
+                self._states.file(saved, parent, tokens[: length - start], length)
 
     def _release_entries(self) -> None:
         self._states.free_entries += self._entries

@@ -1,6 +1,7 @@
 """Recurrent states: allocation, the index of saved ones, and eviction."""
 
 from collections import OrderedDict
+from typing import NamedTuple
 
 from draftline_engine.kv_cache.prefix_index import Tokens
 from draftline_engine.tree import MAX_NODES
@@ -10,23 +11,44 @@ from draftline_kernels.recurrent import NONE
 ENTRIES_PER_STATE, SPARE_ENTRIES = 4, MAX_NODES
 
 
+class Landmarks(NamedTuple):
+    """The tokens near which a chat's next prompt may part from this text."""
+
+    turn_ends: frozenset[int] = frozenset()
+    markers: frozenset[int] = frozenset()  # Such as the end of reasoning, or the start of a tool call.
+
+
+NO_LANDMARKS = Landmarks()
+
+
+class Filed(NamedTuple):
+    parent: bytes
+    tokens: Tokens
+    spares: int
+
+
 class StatePool:
     """A state is active (a request's own), cached (saved at the end of a prefix) or free.
 
     A cached one is filed as the block that it ends in would be: under the hash of all before that block, and
-    the tokens that it has of it. Every request leaves some that are never used again, so the few that were
-    last reused are not evicted.
+    the tokens that it has of it.
+
+    Every request leaves states that are never used again, and a short prefix's is as large as a long one's.
+    So each has a worth: the tokens that it spares, plus the worth of the last that was evicted, which ages
+    the others (GreedyDual). The lowest goes first, but never one of the few that were last reused.
     """
 
-    def __init__(self, states: int, interval: int, turn_ends: frozenset[int] = frozenset()) -> None:
+    def __init__(self, states: int, interval: int, landmarks: Landmarks = NO_LANDMARKS) -> None:
         self.size = states
         self.max_active = max_running_with(states)
         self.interval = interval  # Tokens between the states that are saved along any text.
-        self.turn_ends = turn_ends  # The tokens that close a chat's message.
+        self.landmarks = landmarks
         self.entries = states * ENTRIES_PER_STATE + SPARE_ENTRIES
         self.free_entries = list(reversed(range(states, self.entries)))
         self._free = list(reversed(range(states)))
-        self._cached: OrderedDict[int, tuple[bytes, Tokens]] = OrderedDict()  # Least recently used first.
+        self._cached: dict[int, Filed] = {}
+        self._worth: dict[int, int] = {}  # Of the cached ones, least recently used first.
+        self._evicted_worth = 0
         self._reused: OrderedDict[int, None] = OrderedDict()
         self._children: dict[bytes, dict[Tokens, int]] = {}
         self._updates: list[int] = []
@@ -56,7 +78,11 @@ class StatePool:
     def allocate(self) -> int:
         """An active state with anything in it, or `NONE` if none can be spared."""
         if not self._free and self.cached > len(self._reused):
-            self._evict(next(state for state in self._cached if state not in self._reused))
+            self._evict(
+                min(
+                    (state for state in self._worth if state not in self._reused), key=self._worth.__getitem__
+                )
+            )
         return self._free.pop() if self._free else NONE
 
     def copy_of(self, source: int) -> int:
@@ -76,27 +102,31 @@ class StatePool:
         updates, self._updates = self._updates, []
         return updates
 
-    def file(self, state: int, parent: bytes, tokens: Tokens) -> None:
-        """An active state becomes a cached one."""
-        if (twin := self.find(parent, tokens)) != NONE:
-            self._cached.move_to_end(twin)
-            self.release(state)
+    def file(self, state: int, parent: bytes, tokens: Tokens, length: int) -> None:
+        """An active state, which has taken in that many tokens, becomes a cached one."""
+        if (kept := self._children.setdefault(parent, {}).setdefault(tokens, state)) == state:
+            self._cached[state] = Filed(parent, tokens, min(length, self.interval))
         else:
-            self._cached[state] = parent, tokens
-            self._children.setdefault(parent, {})[tokens] = state
+            self.release(state)
+        self._renew(kept)
 
     def release(self, state: int) -> None:
         self._free.append(state)
 
+    def _renew(self, state: int) -> None:
+        self._worth.pop(state, None)
+        self._worth[state] = self._evicted_worth + self._cached[state].spares
+
     def _note_reuse(self, state: int) -> None:
+        self._renew(state)
         self._reused[state] = None
-        for order in (self._cached, self._reused):
-            order.move_to_end(state)
+        self._reused.move_to_end(state)
         if len(self._reused) > (self.size - self.max_active + 1) // 2:
             self._reused.popitem(last=False)
 
     def _evict(self, state: int) -> None:
-        parent, tokens = self._cached.pop(state)
+        self._evicted_worth = max(self._evicted_worth, self._worth.pop(state))
+        parent, tokens, _ = self._cached.pop(state)
         del self._children[parent][tokens]
         if not self._children[parent]:
             del self._children[parent]

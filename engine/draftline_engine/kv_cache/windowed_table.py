@@ -1,5 +1,6 @@
 """The block table of a model in which some layers have a sliding window."""
 
+from array import array
 from collections.abc import Sequence
 
 from draftline_engine.kv_cache.block_pool import BlockPool, SlidingWindow
@@ -20,7 +21,7 @@ class WindowedTable(BlockTable):
     def __init__(self, pool: BlockPool, window: SlidingWindow, salt: str, is_scratch: bool = False) -> None:
         """A scratch table caches nothing behind its window, so that it evicts little."""
         super().__init__(pool, salt)
-        self.window_blocks: list[int] = []
+        self.window_blocks = array("i")
         self.first_held = 0
         self._window, self._window_pool = window, window.pool
         self._is_scratch = is_scratch
@@ -63,7 +64,7 @@ class WindowedTable(BlockTable):
         shared = prefix.window_blocks[: len(prefix.full_blocks) - self.first_held]
         for block in shared:
             self._window_pool.share(block)
-        self.window_blocks = [0] * self.first_held + list(shared)
+        self.window_blocks = array("i", [*[0] * self.first_held, *shared])
         if rest := prefix.length % self.pool.block_size:
             self.window_blocks.append(self._window_pool.copy_block(prefix.window_blocks[-1], rest))
 
@@ -92,7 +93,7 @@ class WindowedTable(BlockTable):
 
     def release(self) -> None:
         super().release()
-        self.window_blocks, self.first_held = [], 0
+        self.window_blocks, self.first_held = array("i"), 0
 
     def discard(self) -> None:
         self._window_pool.forget_private(self.window_blocks[self.first_held :])

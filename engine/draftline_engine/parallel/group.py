@@ -21,7 +21,7 @@ from draftline_kernels import Backend, BackendError, Step
 
 PATIENCE = timedelta(days=3650)  # A server may be idle for long. It is the watchdog that finds a dead rank.
 MESSAGE_BYTES = 1024
-STEP_FIELDS = [field.name for field in fields(Step)]
+STEP_FIELDS = [field.name for field in fields(Step) if field.name != "device_tokens"]
 # An order is sent as arrays, after a header with their sizes. A batch has them all, and a transfer fewer.
 MAX_ARRAYS, ABSENT = len(SlotCopies._fields) + len(STEP_FIELDS), -1
 

@@ -1,10 +1,12 @@
 """Builds the forward batch: one row for each token of a prefill chunk, a decode or a tree."""
 
+from array import array
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, replace
-from typing import NamedTuple, cast
+from dataclasses import replace
+from typing import Any, NamedTuple, cast
 
 import numpy as np
+from numpy.typing import NDArray
 
 from draftline_engine.kv_cache.block_table import BlockTable
 from draftline_engine.kv_cache.recurrent_table import RecurrentTable
@@ -15,11 +17,11 @@ from draftline_kernels import Step
 from draftline_kernels.recurrent import NONE
 
 
-@dataclass(frozen=True, slots=True)
-class Span:
+class Span(NamedTuple):
     """One request's rows: committed tokens that follow its table's, then a tree's nodes.
 
-    The nodes yield logits. A prefill chunk has no tree, and a plain decode has only a root.
+    It has at least one row. The nodes yield logits. A prefill chunk has no tree, and a plain decode has
+    only a root.
     """
 
     table: BlockTable
@@ -64,60 +66,65 @@ def work_of(spans: Iterable[Span]) -> Work:
     return Work.of((len(span.tokens) + len(span.nodes), span.num_logits, span.end) for span in spans)
 
 
-def build_step(spans: Sequence[Span]) -> Step:
+def build_step(spans: Sequence[Span], device_tokens: Any = None) -> Step:
+    """A device waits for this, so each span only adds to some lists, and the rest is done on arrays."""
+    sizes: list[int] = []
     token_ids: list[int] = []
-    positions: list[int] = []
-    slots: list[int] = []
-    prefix_lens: list[int] = []
+    depths: list[int] = []
     masks: list[int] = []
-    output_rows: list[int] = []
-    row_starts = [0]
-    block_tables = np.zeros((len(spans), max(len(span.table.blocks) for span in spans)), np.int32)
+    for table, tokens, tree, first_node, scored in spans:
+        token_ids += tokens
+        if tree is not None:
+            token_ids += tree.tokens[first_node:]
+            depths += tree.depths[first_node:]
+            masks += tree.masks[first_node:]
+        sizes += (
+            len(token_ids),
+            table.num_computed_tokens,
+            len(tokens),
+            first_node,
+            scored,
+            table.position_offset,
+        )
+    by_span = np.array(sizes, np.int32).reshape(len(spans), -1)
+    row_starts = np.zeros(len(spans) + 1, np.int32)
+    row_starts[1:] = by_span[:, 0]
+    owners = np.repeat(np.arange(len(spans)), row_starts[1:] - row_starts[:-1])
+    _, computed, committed, first_nodes, num_scored, position_offsets = by_span[owners].T
 
-    for span, block_table in zip(spans, block_tables, strict=True):
-        start, root = span.table.num_computed_tokens, span.root_offset
-        position_offset = span.table.position_offset
-        token_ids += span.tokens
-        positions += range(position_offset + start, position_offset + root)
-        slots += map(span.table.slot, range(start, root))
-        prefix_lens += range(start + 1, root + 1)
-        masks += [0] * len(span.tokens)
-        output_rows += range(len(token_ids) - span.scored, len(token_ids))
-        if span.tree:
-            output_rows += range(len(token_ids), len(token_ids) + len(span.nodes))
-            token_ids += span.tree.tokens[span.first_node :]
-            positions += (position_offset + root + span.tree.depths[node] for node in span.nodes)
-            slots += (span.table.slot(root + node) for node in span.nodes)
-            prefix_lens += [root] * len(span.nodes)
-            masks += span.tree.masks[span.first_node :]
-        row_starts.append(len(token_ids))
-        block_table[: len(span.table.blocks)] = span.table.blocks
-
+    places = np.arange(len(owners), dtype=np.int32) - row_starts[owners]  # Among the span's rows.
+    is_node, roots = places >= committed, computed + committed
+    offsets = computed + places + is_node * first_nodes
+    positions, row_masks = np.minimum(offsets, roots), np.zeros(len(owners), np.uint64)
+    positions[is_node] += np.array(depths, np.int32)
+    row_masks[is_node] = np.array(masks, np.uint64)
+    block_tables = _padded([span.table.blocks for span in spans])
+    block_size = spans[0].table.pool.block_size
+    blocks, within = np.divmod(offsets, block_size)
     step = Step(
         token_ids=np.array(token_ids, np.int32),
-        positions=np.array(positions, np.int32),
-        slots=np.array(slots, np.int32),
-        visible=np.array(prefix_lens, np.int32),
-        masks=np.array(masks, np.uint64),
-        row_starts=np.array(row_starts, np.int32),
-        lengths=np.array([span.end for span in spans], np.int32),
+        positions=positions + position_offsets,
+        slots=block_tables[owners, blocks] * block_size + within,
+        visible=np.minimum(offsets + 1, roots),
+        masks=row_masks,
+        row_starts=row_starts,
+        lengths=offsets[row_starts[1:] - 1] + 1,
         block_tables=block_tables,
-        output_rows=np.array(output_rows, np.int32),
+        output_rows=np.flatnonzero(places >= committed - num_scored).astype(np.int32),
+        device_tokens=device_tokens,
     )
-    if isinstance(spans[0].table, RecurrentTable):
-        return _with_states(step, spans)
-    return _with_windows(step, spans) if isinstance(spans[0].table, WindowedTable) else step
+    if isinstance(spans[0].table, WindowedTable):
+        windows = _padded([cast(WindowedTable, span.table).window_blocks for span in spans])
+        return replace(
+            step, window_slots=windows[owners, blocks] * block_size + within, window_tables=windows
+        )
+    return _with_states(step, spans) if isinstance(spans[0].table, RecurrentTable) else step
 
 
-def _with_windows(step: Step, spans: Sequence[Span]) -> Step:
-    slots: list[int] = []
-    block_tables = np.zeros_like(step.block_tables)
-    for span, block_table in zip(spans, block_tables, strict=True):
-        table, root = cast(WindowedTable, span.table), span.root_offset
-        slots += map(table.window_slot, range(table.num_computed_tokens, root))
-        slots += (table.window_slot(root + node) for node in span.nodes)
-        block_table[table.first_held : len(table.blocks)] = table.window_blocks[table.first_held :]
-    return replace(step, window_slots=np.array(slots, np.int32), window_tables=block_tables)
+def _padded(tables: Sequence["array[int]"]) -> NDArray[np.int32]:
+    size = max(map(len, tables)) * tables[0].itemsize
+    joined = bytearray().join([table.tobytes().ljust(size, b"\0") for table in tables])
+    return np.frombuffer(joined, np.int32).reshape(len(tables), -1)
 
 
 def _with_states(step: Step, spans: Sequence[Span]) -> Step:

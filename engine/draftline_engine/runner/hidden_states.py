@@ -1,12 +1,11 @@
 """Carries hidden states from the target to a draft model that reads them."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from draftline_engine.kv_cache.block_table import BlockTable
 from draftline_engine.models.model import FINAL, Taps
 from draftline_engine.runner.forward_batch import ForwardBatch, SlotCopies
 from draftline_kernels import Backend
@@ -50,6 +49,7 @@ class HiddenStateCache:
     """Some layers' hidden states, for each slot of the KV cache. So a cached prefix has them too."""
 
     def __init__(self, backend: Backend, layers: Sequence[int], slots: int, hidden_size: int) -> None:
+        self._backend = backend
         self._buffers = {layer: RowBuffer(backend, hidden_size) for layer in layers}
         self._by_slot = {
             layer: buffer.rows(0).new_empty(slots, hidden_size, dtype=DTYPE)
@@ -63,18 +63,21 @@ class HiddenStateCache:
     def store(self, batch: ForwardBatch) -> None:
         """Keep what the taps saw in this batch's forward pass."""
         self.copy_slots(batch.copies)
-        for layer, by_slot in self._by_slot.items():
-            slots = batch.step.slots.tolist()
-            by_slot[slots] = self._buffers[layer].rows(len(slots)).to(DTYPE)
+        if self._by_slot:
+            slots = self._backend.indices(batch.step.slots)
+            for layer, by_slot in self._by_slot.items():
+                by_slot[slots] = self._buffers[layer].rows(len(slots)).to(DTYPE)
 
     def copy_slots(self, copies: SlotCopies) -> None:
-        for by_slot in self._by_slot.values() if copies.sources else ():
-            by_slot[list(copies.destinations)] = by_slot[list(copies.sources)]
+        if self._by_slot and copies.sources:
+            sources, destinations = map(self._backend.indices, (copies.sources, copies.destinations))
+            for by_slot in self._by_slot.values():
+                by_slot[destinations] = by_slot[sources]
 
     def as_blocks(self, block_size: int) -> BlockBytes:
         return BlockBytes([by_slot[None] for by_slot in self._by_slot.values()], block_size)
 
-    def read(self, table: BlockTable, offsets: Iterable[int]) -> Tensor:
-        """[offsets, layers * hidden_size], for tokens of the table that the target has computed."""
-        slots = [table.pool.holder_of(table.slot(offset)) for offset in offsets]
-        return torch.cat([by_slot[slots] for by_slot in self._by_slot.values()], dim=1)
+    def read(self, slots: Sequence[int]) -> Tensor:
+        """[slots, layers * hidden_size]"""
+        indices = self._backend.indices(slots)
+        return torch.cat([by_slot[indices] for by_slot in self._by_slot.values()], dim=1)

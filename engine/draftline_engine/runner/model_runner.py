@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from functools import cached_property
-from typing import TYPE_CHECKING, cast
+from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
 
@@ -65,9 +65,12 @@ class ModelRunner:
         """An empty block table. It shares cached blocks only with tables that have the same salt."""
         return new_table(self.pool, salt, is_scratch)
 
-    def forward(self, spans: Sequence[Span]) -> Tensor:
-        """The logits after each span's nodes, in order. They last until the next call."""
-        batch = ForwardBatch(self.take_copies(), build_step(spans))
+    def forward(self, spans: Sequence[Span], device_tokens: Any = None) -> Tensor:
+        """The logits after each span's nodes, in order. They last until the next call.
+
+        On an asynchronous backend, the rows' tokens may come from a `PendingRanking` in place of the spans.
+        """
+        batch = ForwardBatch(self.take_copies(), build_step(spans, device_tokens))
         self._before_forward(batch)
         logits = self.execute(batch)
         self._after_forward(batch)

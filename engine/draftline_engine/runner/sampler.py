@@ -5,18 +5,14 @@ from __future__ import annotations
 from array import array
 from collections import Counter
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, TypeVar
+from typing import TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
 from draftline_engine.request import GenerationDefaults, SamplingParams, random_seed
 from draftline_engine.tree import Tree
-from draftline_engine.update import Logprobs
 from draftline_kernels import Adjustment, Draw
-
-if TYPE_CHECKING:
-    from torch import Tensor
 
 Value = TypeVar("Value")
 
@@ -88,13 +84,6 @@ class Penalties:
                 penalties.append(self._repetition)
                 offsets.append(offset)
         return token_ids, penalties, offsets
-
-
-def logprobs_of(logits: Tensor, token: int, top: int) -> Logprobs:
-    # A copy of one row, so that neither the batch nor the row's alignment can change the order of the sum.
-    logprobs = logits.clone().log_softmax(0)
-    values, token_ids = logprobs.topk(min(top, len(logprobs)))
-    return Logprobs(float(logprobs[token]), list(zip(token_ids.tolist(), values.tolist(), strict=True)))
 
 
 def _or_default(value: Value | None, default: Value) -> Value:

@@ -1,6 +1,6 @@
 """The size of a forward pass, in the units that its cost depends on."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 
@@ -16,3 +16,7 @@ class Work(NamedTuple):
         """From each request's rows, outputs and length."""
         parts = [(rows, outputs, 1, length, rows * length) for rows, outputs, length in requests if rows]
         return cls(*map(sum, zip(*parts, strict=True)))
+
+    @classmethod
+    def mean(cls, passes: Sequence["Work"]) -> "Work":
+        return cls(*(sum(column) // len(passes) for column in zip(*passes, strict=True)))

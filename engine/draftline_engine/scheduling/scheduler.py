@@ -7,10 +7,12 @@ Every decode runs in every step. Prefills, scores, verifications and proposals s
 """
 
 from dataclasses import dataclass, field
-from typing import Protocol
+from itertools import product
+from typing import Protocol, cast
 
 from draftline_engine.kv_cache.block_pool import BlockPool
 from draftline_engine.kv_cache.block_table import Prefix
+from draftline_engine.kv_cache.recurrent_table import RecurrentTable
 from draftline_engine.scheduling.lookahead import Lookahead
 from draftline_engine.scheduling.queue_policy import QueuePolicy
 from draftline_engine.scheduling.request_state import RequestState
@@ -57,8 +59,8 @@ class Scheduler:
 
     def add(self, state: RequestState) -> None:
         self.waiting.append(state)
-        self._note_size(state, cached := _cached_prefix(state).length)
-        self._announce_forks([state], cached, self.running)
+        self._note_size(state, _cached_prefix(state).length)
+        self._note_forks([state], self.running)
 
     def note_progress(self, state: RequestState) -> None:
         """A running request's table has grown between steps."""
@@ -155,16 +157,16 @@ class Scheduler:
         self.waiting.remove(state)
         self.running.append(state)
         schedule.admitted.append(state)
-        self._announce_forks(self.waiting[: self._max_running], prefix.length, [state])
+        self._note_forks(self.waiting[: self._max_running], [state])
         if self._lower_tier:
             self._lower_tier.admit(state)
         return True
 
-    def _announce_forks(self, waiting: list[RequestState], cached: int, running: list[RequestState]) -> None:
+    def _note_forks(self, waiting: list[RequestState], running: list[RequestState]) -> None:
         """A recurrent state must be saved where two prompts part, before the first prefill gets there."""
-        for state in waiting if self._pool.states else ():
-            if self._is_being_computed(state, cached, running):
-                return
+        for first, later in product(running, waiting) if self._pool.states else ():
+            if first.num_uncomputed_tokens > 1 and first.request.cache_salt == later.request.cache_salt:
+                cast(RecurrentTable, first.table).note_fork(first.tokens, later.reusable_tokens)
 
     def _waits_for_lower_tier(self, state: RequestState) -> bool:
         """Whether another request is reading its start. That may take long, so others may pass it."""

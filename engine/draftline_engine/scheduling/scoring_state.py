@@ -8,10 +8,10 @@ from dataclasses import replace
 from functools import cached_property
 from typing import TYPE_CHECKING
 
-from draftline_engine.runner.sampler import logprobs_of
 from draftline_engine.scheduling.request_state import BAD_LOGITS, RequestState
 from draftline_engine.tree import Candidates
 from draftline_engine.update import Ending, Logprobs, Token, Update
+from draftline_kernels import Backend
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -36,9 +36,13 @@ class ScoringState(RequestState):
         """How many of the next `count` rows, from their end, predict a token that is not scored yet."""
         return max(0, self.table.num_computed_tokens + count + 1 - self._next)
 
-    def score(self, logits: Tensor) -> None:
-        for row in logits:
-            self.scores.append(logprobs_of(row, self.tokens[self._next], self.request.sampling.logprobs or 1))
+    def score(self, logits: Tensor, backend: Backend) -> None:
+        if not len(logits):
+            return
+        tops = dict.fromkeys(range(len(logits)), self.request.sampling.logprobs or 1)
+        logprobs = backend.logprobs(logits, tops, backend.indices(self.tokens[self._next :][: len(logits)]))
+        for row in tops:
+            self.scores.append(Logprobs(*logprobs(row)))
             if math.isnan(self.scores[-1].chosen):
                 self.ending, self.reason = Ending.ERROR, BAD_LOGITS
                 return

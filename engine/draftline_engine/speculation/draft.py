@@ -13,7 +13,7 @@ from draftline_engine.scheduling.request_state import RequestState
 from draftline_engine.speculation.arrays import Flags, Floats, Ints, pack, unpack
 from draftline_engine.speculation.calibration import Calibration, Siblings
 from draftline_engine.speculation.contexts import CONTEXT_LENGTH, contexts_of
-from draftline_engine.tree import ROOT, Candidates, Tree
+from draftline_engine.tree import ROOT, Tree
 from draftline_kernels.draw import NO_TOKEN, Draw, noise_of
 
 
@@ -29,6 +29,15 @@ class Guesses(NamedTuple):
     def of(cls, entries: Iterable[tuple[int, int, float]]) -> "Guesses":
         parents, tokens, confidences = np.array(list(entries), float).reshape(-1, 3).T
         return cls(parents.astype(np.int64), tokens.astype(np.int64), confidences)
+
+
+class Chains(NamedTuple):
+    """A draft model's guesses after some roots, then after each root's first guess, and so on."""
+
+    roots: Ints
+    tokens: Ints  # [roots, depth, guesses], with `NO_TOKEN` past a chain's end.
+    confidences: Floats
+    work: Work  # Of the mean pass.
 
 
 NO_GUESSES = Guesses.of([])
@@ -89,7 +98,7 @@ class DraftBatch:
     def draw_at(self, node: int) -> Draw:
         """How the target will pick the token that follows the node."""
         state, path = self.state_at(node), self.tokens_to(node)
-        return state.draw(Tree.from_candidates(state.tokens[-1], Candidates.chain(path)), len(path))
+        return state.draw(Tree.chain([state.tokens[-1], *path]), len(path))
 
     def states_of_model(self) -> list[RequestState]:
         """Those that the draft model was asked about."""
@@ -133,6 +142,22 @@ class DraftBatch:
         self.probabilities[siblings] = self._calibration.probabilities(self._describe(siblings))
         for _ in range(self.depths[siblings].min(), self.depths.max() + 1):
             self.path_probabilities = self.path_probabilities[self.parents] * self.probabilities
+
+    def guesses_along(self, chains: Chains) -> Guesses:
+        """Adds the nodes that the guesses follow, and marks them as asked."""
+        roots, tokens, confidences, _ = chains
+        is_asked = np.logical_and.accumulate(tokens[:, :, 0] != NO_TOKEN, axis=1)
+        nodes = np.full(is_asked.shape, -1)
+        nodes[:, 0], firsts = roots, tokens[:, :-1, 0]
+        if len(self) > len(self.states):
+            self._follow(nodes, firsts)
+        rows, depths = np.nonzero(is_asked & (nodes < 0))
+        nodes[rows, depths] = len(self) + np.arange(len(rows))
+        texts = np.concatenate([self.contexts[roots], firsts], axis=1)
+        contexts = texts[rows[:, None], depths[:, None] + np.arange(CONTEXT_LENGTH)]
+        self._add(roots[rows], nodes[rows, depths - 1], depths, contexts)
+        self.is_asked[asked := nodes[is_asked], OF_MODEL] = True
+        return Guesses(asked.repeat(tokens.shape[2]), tokens[is_asked].ravel(), confidences[is_asked].ravel())
 
     def trees(self, nodes: Ints) -> dict[RequestState, Tree]:
         """For each draft with some of the nodes, a tree of those. Each must come after its parent."""
@@ -180,22 +205,32 @@ class DraftBatch:
         children[places[: len(old)]] = old
         new = np.flatnonzero(children < 0)
         children[new] = len(self) + np.arange(len(new))
-        self._add(*unpack(pairs[new]))
+        parents, tokens = unpack(pairs[new])
+        contexts = np.concatenate([self.contexts[parents, 1:], tokens[:, None]], axis=1)
+        self._add(self.owners[parents], parents, self.depths[parents] + 1, contexts)
         return children, children[places[len(old) :]]
 
-    def _add(self, parents: Ints, tokens: Ints) -> None:
-        owners, depths, blank = self.owners[parents], self.depths[parents], np.zeros(len(parents))
-        is_sampled = self._temperatures.any()
-        noise = noise_of(self._seeds[owners], self.lengths[owners] + depths, tokens) if is_sampled else blank
-        contexts = np.concatenate([self.contexts[parents, 1:], tokens[:, None]], axis=1)
+    def _follow(self, paths: Ints, tokens: Ints) -> None:
+        """Fill in each path after its root, as far as there are nodes with its tokens."""
+        known = pack(self.parents, self.tokens)
+        known[: len(self.states)] = np.iinfo(np.int64).max
+        order = np.argsort(known)
+        for depth, column in enumerate(tokens.T):
+            found = order[np.searchsorted(known, wanted := pack(paths[:, depth], column), sorter=order)]
+            paths[:, depth + 1] = np.where(known[found] == wanted, found, -1)
+
+    def _add(self, owners: Ints, parents: Ints, depths: Ints, contexts: Ints) -> None:
+        noise = blank = np.zeros(len(parents))
+        if self._temperatures.any():
+            noise = noise_of(self._seeds[owners], self.lengths[owners] + depths - 1, contexts[:, -1])
         self.owners = np.concatenate([self.owners, owners])
         self.parents = np.concatenate([self.parents, parents])
-        self.depths = np.concatenate([self.depths, depths + 1])
+        self.depths = np.concatenate([self.depths, depths])
         self.contexts = np.concatenate([self.contexts, contexts])
         self.probabilities = np.concatenate([self.probabilities, blank])
         self.path_probabilities = np.concatenate([self.path_probabilities, blank])
         self.is_asked = np.concatenate([self.is_asked, np.zeros((len(parents), 2), bool)])
-        self._confidences = np.concatenate([self._confidences, 0 * self._confidences[parents]])
+        self._confidences = np.concatenate([self._confidences, 0 * self._confidences[owners]])
         self._noise = np.concatenate([self._noise, noise])
 
     def _describe(self, nodes: Ints) -> Siblings:

@@ -10,7 +10,7 @@ from draftline_engine.runner.forward_batch import Span
 from draftline_engine.runner.work import Work
 from draftline_engine.scheduling.request_state import RequestState
 from draftline_engine.speculation.arrays import Ints
-from draftline_engine.speculation.draft import DraftBatch, Guesses
+from draftline_engine.speculation.draft import OF_MODEL, Chains, DraftBatch, Guesses
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -24,10 +24,19 @@ class Drafter(ABC):
     yields_to_model = False  # Trees of a fixed depth, and proposals, use it only where there is no model.
     follows_target = False  # It reads what the target has computed, so it can make no proposal.
     needs_parent_first = False  # It cannot be asked about a node in the same pass as about its parent.
+    drafts_chains = False  # It has `guess_chains`, and each call makes the host wait for a device.
 
     @abstractmethod
     def guess(self, drafts: DraftBatch, nodes: Ints) -> Guesses:
         """What may follow each node. A node comes with or after its parent, and only once in a step."""
+
+    def guess_chains(self, drafts: DraftBatch, roots: Ints, depth: int) -> Chains:
+        """As `guess`, and on along each root's first guesses, in up to `depth` passes."""
+        raise NotImplementedError
+
+    def applies_to(self, drafts: DraftBatch) -> bool:
+        """False if it is sure to have no guess for any of them."""
+        return True
 
     def backlog(self, state: RequestState) -> int:
         """Committed tokens that its model would have to compute before its first guess."""
@@ -49,6 +58,7 @@ class DrafterGroup:
     def __init__(self, drafters: Sequence[Drafter]) -> None:
         self.drafters = drafters
         self.runs_model = drafters[0].runs_model
+        self.drafts_chains = drafters[0].drafts_chains
 
     @classmethod
     def all_of(cls, drafters: Sequence[Drafter]) -> list[DrafterGroup]:
@@ -65,13 +75,21 @@ class DrafterGroup:
         is_open = ~is_asked[nodes] & (drafts.depths[nodes] < drafts.max_depths[owners])
         if self.runs_model:
             is_open &= ~drafts.is_declined[owners]
+        if self.drafts_chains:
+            # One chain is all that a draft gets. Only a constraint's masks need the host after each pass.
+            is_open &= (nodes == owners) | drafts.is_guided[owners]
         if self.drafters[0].needs_parent_first:
             is_open &= is_asked[drafts.parents[nodes]] | (nodes == owners)
         return nodes[is_open]
 
-    def expand(self, drafts: DraftBatch, nodes: Ints) -> Work:
-        """One pass, which gives the nodes children."""
+    def expand(self, drafts: DraftBatch, nodes: Ints, depth: int = 1) -> tuple[Work, int]:
+        """Gives nodes children, or roots chains of up to that depth. Returns the mean pass, and how many."""
+        if self.drafts_chains and len(roots := nodes[nodes < len(drafts.states)]):
+            drafts.is_asked[roots, OF_MODEL] = True
+            chains = self.drafters[0].guess_chains(drafts, roots, depth)
+            drafts.merge({self.drafters[0].name: drafts.guesses_along(chains)})
+            return chains.work, chains.tokens.shape[1]
         drafts.is_asked[nodes, int(self.runs_model)] = True
         guesses = {drafter.name: drafter.guess(drafts, nodes) for drafter in self.drafters}
         drafts.merge(guesses)
-        return guesses[self.drafters[0].name].work if self.runs_model else Work(rows=len(nodes))
+        return guesses[self.drafters[0].name].work if self.runs_model else Work(rows=len(nodes)), 1

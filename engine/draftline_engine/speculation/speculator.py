@@ -19,7 +19,7 @@ from draftline_engine.speculation.calibration import CONSTRAINT, Calibration
 from draftline_engine.speculation.draft import DraftBatch
 from draftline_engine.speculation.drafter import Drafter
 from draftline_engine.speculation.policy.costs import CostModel
-from draftline_engine.speculation.policy.fixed import grow_to_depth
+from draftline_engine.speculation.policy.fixed import fixed_drafters, grow_to_depth
 from draftline_engine.speculation.policy.modes import policy_for
 from draftline_engine.tree import Tree
 
@@ -29,8 +29,13 @@ if TYPE_CHECKING:
 
 class Speculator:
     def __init__(
-        self, drafters: Sequence[Drafter], mode: str, clock: Callable[[], float] = time.perf_counter
+        self,
+        drafters: Sequence[Drafter],
+        mode: str,
+        clock: Callable[[], float] = time.perf_counter,
+        is_asynchronous: bool = False,
     ) -> None:
+        """With an asynchronous backend, what can wait is done during the target's next pass."""
         self.drafters = drafters
         names = [drafter.name for drafter in drafters]
         self.acceptance = AcceptanceTracker(names)
@@ -39,6 +44,9 @@ class Speculator:
         self._calibration = Calibration(names)
         # It never learns, so that a proposal says nothing about other requests.
         self._first_calibration = Calibration(names)
+        self._observers = drafters if self.policy.calibrates else fixed_drafters(drafters)
+        self._is_asynchronous = is_asynchronous
+        self._lessons: list[Callable[[], None]] = []
         self._clock = clock
         self._batches: list[DraftBatch] = []
         self._drafted_at = 0.0
@@ -64,12 +72,13 @@ class Speculator:
         return None
 
     def observe(self, spans: Mapping[RequestState, Span], logits: Tensor) -> None:
-        """Call it once the target has computed the spans, and before their tokens are committed."""
+        """Call it once the target's pass is launched, and before the spans' tokens are committed."""
         start = self._clock()
-        for drafter in () if self.policy.is_resting else self.drafters:
+        self._take_lessons()
+        for drafter in () if self.policy.is_resting else self._observers:
             with logged("learning from logits"):
                 drafter.observe(spans, logits)
-        self._observing_seconds = self._clock() - start
+        self._observing_seconds = 0.0 if self._is_asynchronous else self._clock() - start
 
     def learn(self, work: Work) -> None:
         """Call it once the target has done that work, and its tokens are committed."""
@@ -78,7 +87,8 @@ class Speculator:
             self._settle(drafts)
         self._batches = []
         self.policy.end_step(self._drafting_seconds + self._observing_seconds + self._clock() - start)
-        self.target_costs.learn(work, start - self._drafted_at - self._observing_seconds)
+        seconds = start - self._drafted_at - self._observing_seconds
+        self._defer(partial(self.target_costs.learn, work, seconds))
 
     def propose(self, depths: Mapping[RequestState, int]) -> Mapping[RequestState, Tree]:
         """A tree for each request, except those for which the drafter is still catching up."""
@@ -114,12 +124,21 @@ class Speculator:
 
     def _settle(self, drafts: DraftBatch) -> None:
         if self.policy.calibrates:
-            with logged("calibrating"):
-                self._calibration.learn(*drafts.outcomes())
+            self._defer(lambda: self._calibration.learn(*drafts.outcomes()))
         for state in drafts.states_of_model():
             with contained("settling a draft", state, self._give_up):
                 for drafter in self.drafters:
                     drafter.settle(state)
+
+    def _defer(self, lesson: Callable[[], None]) -> None:
+        self._lessons.append(lesson)
+        if not self._is_asynchronous:
+            self._take_lessons()
+
+    def _take_lessons(self) -> None:
+        while self._lessons:
+            with logged("learning from a step"):
+                self._lessons.pop(0)()
 
     def _forget(self, state: RequestState) -> None:
         for drafter in self.drafters:

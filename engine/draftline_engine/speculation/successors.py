@@ -13,6 +13,7 @@ from draftline_engine.speculation.arrays import Floats, Ints, pack, ranks_within
 from draftline_engine.speculation.contexts import PADDING
 from draftline_engine.speculation.draft import Guesses
 from draftline_kernels import Backend
+from draftline_kernels.pending import Later
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -34,11 +35,16 @@ class Successors(NamedTuple):
     probabilities: Floats
 
     @classmethod
-    def of(cls, logits: Tensor, backend: Backend) -> Successors:
-        tokens, values = backend.top_logits(logits, min(SUCCESSORS, logits.shape[1]))
-        with np.errstate(invalid="ignore"):  # A damaged model's logits give NaN, which no table keeps.
-            odds = np.exp(SHARPNESS * (values.astype(float) - values[:, :1]))
-            return cls(tokens, odds / odds.sum(1, keepdims=True))
+    def of(cls, logits: Tensor, backend: Backend) -> Later[Successors]:
+        top = backend.top_logits(logits, min(SUCCESSORS, logits.shape[1]))
+
+        def result() -> Successors:
+            tokens, values = top()
+            with np.errstate(invalid="ignore"):  # A damaged model's logits give NaN, which no table keeps.
+                odds = np.exp(SHARPNESS * (values.astype(float) - values[:, :1]))
+                return cls(tokens, odds / odds.sum(1, keepdims=True))
+
+        return result
 
 
 class SuccessorTable:

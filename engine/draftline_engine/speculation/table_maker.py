@@ -147,7 +147,7 @@ class TableMaker:
         logits = self._target.forward([*spans, Span(self._stem, [], words)])
         contexts = contexts_of([*(text.tokens for text in texts), *([t] for t in words.tokens)], KEY_LENGTH)
         self.table.learn(
-            contexts, np.zeros(len(contexts), np.int64), Successors.of(logits, self._target.backend)
+            contexts, np.zeros(len(contexts), np.int64), Successors.of(logits, self._target.backend)()
         )
 
         temperatures = (QUESTION_TEMPERATURE if text.is_question else ANSWER_TEMPERATURE for text in texts)

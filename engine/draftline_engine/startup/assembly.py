@@ -1,5 +1,6 @@
 """Loads the models, and puts an engine together from them."""
 
+import logging
 import zlib
 from typing import NamedTuple
 
@@ -22,8 +23,11 @@ from draftline_engine.speculation.table_maker import TableMaker
 from draftline_engine.startup.disk_tier import open_block_files
 from draftline_engine.startup.drafters import ModelDrafterBuilder, build_lookups
 from draftline_engine.startup.memory import Footprint, MemoryClaim, ModelSet
+from draftline_engine.startup.model_source import landmarks_of
 from draftline_kernels import create_backend
 from draftline_kernels.host import trim_heap, usable_cores
+
+logger = logging.getLogger(__name__)
 
 
 class EngineParts(NamedTuple):
@@ -68,16 +72,20 @@ def assemble(models: ModelSet, ranks: Ranks = ALONE) -> EngineParts:
         model,
         models.target_backend,
         target.vocabulary_size,
-        models.cache_sizing.pool(model, blocks, target.generation_defaults.eos_token_ids),
+        models.cache_sizing.pool(model, blocks, landmarks_of(target)),
         states.taps,
         before_forward=ranks.broadcast,
         after_forward=states.store,
     )
+    if (pool := runner.pool.states) and pool.max_active < settings.max_running:
+        logger.warning(
+            "only %d requests run at once: raise --recurrent-states from %d", pool.max_active, pool.size
+        )
     table_maker = _table_maker(models, runner, digest) if settings.has_draft_table else None
     drafters = build_lookups(models, table_maker)
     if draft and draft_model:
         drafters.append(ModelDrafterBuilder(models, draft, draft_model, runner).build(states))
-    speculator = Speculator(drafters, settings.speculation)
+    speculator = Speculator(drafters, settings.speculation, is_asynchronous=models.backend.is_asynchronous)
     disk = None
     if settings.cache_dir:
         copier = BlockCopier(runner, states, ranks)

@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from draftline_engine.kv_cache.block_pool import BlockPool, SlidingWindow
-from draftline_engine.kv_cache.state_pool import StatePool
+from draftline_engine.kv_cache.state_pool import NO_LANDMARKS, Landmarks, StatePool
 from draftline_engine.models.model import Model
 from draftline_kernels import CacheLayout
 from draftline_kernels.recurrent import StateLayout
@@ -34,12 +34,12 @@ class CacheSizing(NamedTuple):
         """How many 16-bit blocks are as large as a state. One is saved after every so many."""
         return -(-state.state_bytes // (2 * attention.values_per_slot * self.block_size))
 
-    def pool(self, model: Model, blocks: int, turn_ends: frozenset[int] = frozenset()) -> BlockPool:
+    def pool(self, model: Model, blocks: int, landmarks: Landmarks = NO_LANDMARKS) -> BlockPool:
         sliding = states = None
         if window := model.cache_layouts[-1].window:
             own = BlockPool(self.window_blocks(blocks, window), self.block_size)
             sliding = SlidingWindow(window, own, self.blocks_for_one(window))
         if model.state_layout:
             each = self.blocks_per_state(model.state_layout, model.cache_layouts[0])
-            states = StatePool(self.states(blocks, each), each * self.block_size, turn_ends)
+            states = StatePool(self.states(blocks, each), each * self.block_size, landmarks)
         return BlockPool(blocks, self.block_size, model.rope_switch, sliding, states)

@@ -23,7 +23,7 @@ from draftline_engine.speculation.partial_vocabulary import FrequentHead, Partia
 from draftline_engine.speculation.table_maker import TableMaker
 from draftline_engine.startup.eagle3_source import Eagle3Source
 from draftline_engine.startup.memory import ModelSet
-from draftline_engine.startup.model_source import ModelSource
+from draftline_engine.startup.model_source import ModelSource, landmarks_of
 from draftline_kernels.backend import STEADY_ROWS
 
 # A draft model that is n times smaller than the target gets n times its prefill budget, up to this.
@@ -61,10 +61,7 @@ class ModelDrafterBuilder:
         return BridgedModel(self._runner(source.vocabulary_size), factor * models.prefill_budget, bridge)
 
     def _runner(self, vocabulary_size: int, taps: Taps | None = None) -> ModelRunner:
-        turn_ends = (
-            self._source.generation_defaults.eos_token_ids if self._model.state_layout else frozenset()
-        )
-        pool = self._models.cache_sizing.pool(self._model, self._target.pool.size, turn_ends)
+        pool = self._models.cache_sizing.pool(self._model, self._target.pool.size, landmarks_of(self._source))
         return ModelRunner(self._model, self._backend, vocabulary_size, pool, taps)
 
     def _hidden_state_drafter(self, target_states: HiddenStateCache) -> Drafter:

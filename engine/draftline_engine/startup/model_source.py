@@ -19,6 +19,7 @@ from draftline_engine.checkpoint.formats import open_checkpoint
 from draftline_engine.checkpoint.stored import Read, Stored, with_transposes
 from draftline_engine.checkpoint.weight_slice import WeightSlice
 from draftline_engine.errors import LoadError, Unsupported, first_line
+from draftline_engine.kv_cache.state_pool import NO_LANDMARKS, Landmarks
 from draftline_engine.limits import Limits
 from draftline_engine.models.decoder import Decoder
 from draftline_engine.models.model import Model, Tables
@@ -138,3 +139,11 @@ class ModelSource:
             raise LoadError(
                 f"{self.name} has an invalid {self._checkpoint.config_name} ({first_line(error)}): correct it"
             ) from error
+
+
+def landmarks_of(source: ModelSource) -> Landmarks:
+    """Only a hybrid model has a use for them."""
+    if not source.shape.state_layout:
+        return NO_LANDMARKS
+    turn_ends = source.generation_defaults.eos_token_ids
+    return Landmarks(turn_ends, frozenset(source.tokenizer.markers.values()) - turn_ends)

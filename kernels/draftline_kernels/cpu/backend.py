@@ -16,6 +16,7 @@ from draftline_kernels.cpu.recorder import Buffer, Recorder
 from draftline_kernels.draw import Draw, Ranking
 from draftline_kernels.fp8 import Weight
 from draftline_kernels.ops import Ops
+from draftline_kernels.pending import Later
 from draftline_kernels.recurrent import StateLayout
 from draftline_kernels.step import Step
 
@@ -115,6 +116,7 @@ class CpuBackend(Backend):
         ]
         return Ranking(*_native.sample(logits.numpy(), settings, ranks, self.isa, self.threads))
 
-    def top_logits(self, logits: Tensor, top_n: int) -> tuple[NDArray[np.int64], NDArray[np.float32]]:
+    def top_logits(self, logits: Tensor, top_n: int) -> Later[tuple[NDArray[np.int64], NDArray[np.float32]]]:
         tokens, values = _native.top_logits(logits.numpy(), top_n, self.isa, self.threads)
-        return np.array(tokens, np.int64).reshape(-1, top_n), np.array(values, np.float32).reshape(-1, top_n)
+        top = np.array(tokens, np.int64).reshape(-1, top_n), np.array(values, np.float32).reshape(-1, top_n)
+        return lambda: top

@@ -1,25 +1,30 @@
 """The `triton` backend: 16-bit or quantized weights and KV cache, 16-bit activations, fp32 sums."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 
+import numpy as np
 import torch
 import triton
+from numpy.typing import NDArray
 from torch import Tensor
 
 from draftline_kernels.backend import STEADY_ROWS, Backend, BackendError, CacheLayout
-from draftline_kernels.draw import Draw, Ranking
+from draftline_kernels.draw import NO_TOKEN, Draw, Ranking
 from draftline_kernels.fp8 import Weight
 from draftline_kernels.ops import Ops
+from draftline_kernels.pending import Later, PendingRanking, RowLogprobs
 from draftline_kernels.recurrent import NONE, StateLayout
 from draftline_kernels.step import Step
 from draftline_kernels.triton import sampling
 from draftline_kernels.triton.attention import has_wide_heads
 from draftline_kernels.triton.inputs import MAX_SPLITS, Tiling
 from draftline_kernels.triton.kv_cache import TritonKvCache
+from draftline_kernels.triton.logprobs import logprobs_on_device
 from draftline_kernels.triton.matrix import Matrix
 from draftline_kernels.triton.recurrent import TritonStates
 from draftline_kernels.triton.runner import Runner
+from draftline_kernels.triton.transfers import Downloads, upload
 
 OLDEST_GPU = (8, 0)
 SHARED_OPERANDS = (9, 10)  # Hopper and Blackwell, whose matmuls read operands from shared memory.
@@ -65,6 +70,7 @@ def find_device(gpu: int | None, gpus: int) -> torch.device:
 
 class TritonBackend(Backend):
     name = "triton"
+    is_asynchronous = True
     max_default_blocks = 2**20
     default_prompt_budget = 2048
     default_draft_bits = None
@@ -74,6 +80,7 @@ class TritonBackend(Backend):
     def __init__(self, device: torch.device, deterministic: bool) -> None:
         self.device = device
         self.deterministic = deterministic
+        self.downloads = Downloads(device)
         self.is_interpreted = self.uses_host_memory = device.type == "cpu"
         self.graph_rows: Sequence[int] = INTERPRETED_GRAPH_ROWS if self.is_interpreted else GRAPH_ROWS
         if self.is_interpreted:
@@ -152,13 +159,41 @@ class TritonBackend(Backend):
         states: TritonStates | None = None,
     ) -> Callable[[Step], Tensor]:
         with _while_loading():
-            sampling.top_n_on_device(torch.zeros(1, 1, device=self.device), [Draw()], 1)  # Warm-up.
+            logprobs_on_device(torch.zeros(1, 1, device=self.device), self.indices([0]), 1)  # Warm-up.
             caches = [cache, window_cache] if window_cache else [cache]
             tilings = [self._tiling(each.layout) for each in caches]
             return Runner(forward, caches, states, self.graph_rows, tilings)
 
     def sample(self, logits: Tensor, draws: Sequence[Draw], ranks: int) -> Ranking:
-        return sampling.sample(logits, draws, ranks)
+        token_ids, confidences = self.start_sampling(logits, draws, ranks).result()
+        return Ranking(token_ids.tolist(), confidences.tolist())
+
+    def start_sampling(self, logits: Tensor, draws: Sequence[Draw], top_n: int) -> PendingRanking:
+        download = self.downloads.start(ranking := sampling.top_n_on_device(logits, draws, top_n))
+        return PendingRanking(ranking[0, :, 0], lambda: (download()[0], download()[1].view(np.float32)))
+
+    def top_logits(self, logits: Tensor, top_n: int) -> Later[tuple[NDArray[np.int64], NDArray[np.float32]]]:
+        values, tokens = map(self.downloads.start, logits.topk(top_n))
+        return lambda: (tokens(), values())
+
+    def logprobs(self, logits: Tensor, tops: Mapping[int, int], token_ids: Tensor) -> RowLogprobs:
+        rows, places = self.indices(list(tops)), {row: place for place, row in enumerate(tops)}
+        found = logprobs_on_device(logits[rows], token_ids[rows], max(1, *tops.values()))
+        tokens, values = map(self.downloads.start, found)
+
+        def of_row(row: int) -> tuple[float, list[tuple[int, float]]]:
+            ids, logprobs = (each()[places[row], : 1 + tops[row]].tolist() for each in (tokens, values))
+            return logprobs[0], [
+                pair for pair in zip(ids[1:], logprobs[1:], strict=True) if pair[0] != NO_TOKEN
+            ]
+
+        return of_row
+
+    def indices(self, values: Sequence[int] | NDArray[np.integer]) -> Tensor:
+        return upload(np.array(values, np.int64), self.device)
+
+    def wait(self) -> None:
+        self.downloads.wait()
 
     def _tiling(self, layout: CacheLayout) -> Tiling:
         programs = INTERPRETED_PROGRAMS

@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from draftline_kernels.step import MASK_BITS, Step
+from draftline_kernels.triton.transfers import staged
 
 NO_SLOT = -1
 MAX_SPLITS = 16
@@ -110,8 +111,10 @@ class Inputs:
             for name, values in self._arrays(step).items():
                 words[self._fields[name]][: len(values)] = values
             words[self._tables_start :] = step.block_tables.ravel()
-        # `words` may be freed after this: the driver stages pageable memory before the call returns.
-        self._buffer[: len(words)].copy_(torch.from_numpy(words), non_blocking=True)
+        self._buffer[: len(words)].copy_(staged(words, self._buffer.device), non_blocking=True)
+        if step and step.device_tokens is not None:
+            # A row whose logits were not numbers has no token, and goes on with any.
+            torch.clamp(step.device_tokens, min=0, out=self.token_ids[: len(step.token_ids)])
 
     def _arrays(self, step: Step) -> dict[str, NDArray[np.integer]]:
         # Move each mask's run of low set bits into the prefix. A chain of nodes then needs no mask.

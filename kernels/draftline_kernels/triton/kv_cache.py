@@ -12,6 +12,7 @@ from torch import Tensor
 from draftline_kernels.backend import CacheLayout
 from draftline_kernels.block_bytes import BlockBytes
 from draftline_kernels.triton.inputs import Inputs
+from draftline_kernels.triton.transfers import upload
 
 COLUMNS = 1024
 
@@ -50,7 +51,7 @@ class TritonKvCache:
         layers, count = self.layout.layers, len(sources)
         if not layers:
             return
-        pairs = torch.tensor([sources, destinations]).to(self.slots.device, non_blocking=True)
+        pairs = upload(np.array([sources, destinations]), self.slots.device)
         for stored in self._stored:
             width = stored.shape[2]
             staged = stored.new_empty(count, layers, width)

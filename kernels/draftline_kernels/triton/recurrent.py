@@ -16,6 +16,7 @@ from draftline_kernels import recurrent
 from draftline_kernels.block_bytes import BlockBytes
 from draftline_kernels.recurrent import DeltaWeights, StateLayout
 from draftline_kernels.step import MASK_BITS, Step
+from draftline_kernels.triton.transfers import staged, upload
 
 WARPS = 8
 NONE = tl.constexpr(recurrent.NONE)
@@ -47,7 +48,7 @@ class TritonStates:
         self._bytes = BlockBytes([self.states[None]], block_size=1)
 
     def update(self, updates: Sequence[int]) -> None:
-        triples = torch.tensor(updates).to(self.states.device, non_blocking=True)
+        triples = upload(np.array(updates), self.states.device)
         _update_states[(self.states.shape[1],)](
             self.states, self.entries, triples, len(updates), **self.sizes, num_warps=WARPS
         )
@@ -72,7 +73,7 @@ class StateInputs:
         if step:
             self._fill(records, step)
         words = np.concatenate([records.ravel(), step.node_entries.ravel()]) if step else records.ravel()
-        self._words[: len(words)].copy_(torch.from_numpy(words), non_blocking=True)
+        self._words[: len(words)].copy_(staged(words, self._words.device), non_blocking=True)
 
     def delta_rule(self, x: Tensor, gates: Tensor, layer: int, weights: DeltaWeights) -> Tensor:
         cache, layout = self.cache, self.cache.layout

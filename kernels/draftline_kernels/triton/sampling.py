@@ -11,7 +11,8 @@ from torch import Tensor
 
 from draftline_kernels import draw as rules
 from draftline_kernels.backend import BackendError
-from draftline_kernels.draw import Draw, Ranking
+from draftline_kernels.draw import Draw
+from draftline_kernels.triton.transfers import upload
 
 CHUNK = 2048
 MAX_CHUNKS = 256
@@ -22,24 +23,19 @@ INFINITY = tl.constexpr(math.inf)
 LOWEST_FINITE = tl.constexpr(float(np.finfo(np.float32).min))
 
 
-def sample(logits: Tensor, draws: Sequence[Draw], top_n: int) -> Ranking:
-    if not draws:
-        if logits.is_cuda:
-            torch.cuda.synchronize()  # The engine times each step, so its work must have finished.
-        return Ranking([], [])
-    token_ids, confidences = top_n_on_device(logits, draws, top_n).cpu()
-    return Ranking(token_ids.tolist(), confidences.view(torch.float32).tolist())
-
-
 def top_n_on_device(logits: Tensor, draws: Sequence[Draw], top_n: int) -> Tensor:
     """[2, rows, top_n]: token ids, then the bits of their confidences."""
     rows, vocabulary = logits.shape
     chunks = triton.cdiv(vocabulary, CHUNK)
     if chunks > MAX_CHUNKS:
         raise BackendError(f"the vocabulary has over {CHUNK * MAX_CHUNKS} tokens: pass --backend cpu")
+    if not rows:
+        return logits.new_empty(2, 0, top_n, dtype=torch.int32)
     logits = _masked(_adjusted(logits, draws), draws)
-    keys = _upload(np.array([(d.seed, d.position, d.top_k) for d in draws], np.int64), logits)
-    filters = _upload(np.array([(d.temperature, d.top_p, _log(d.min_p)) for d in draws], np.float64), logits)
+    keys = upload(np.array([(d.seed, d.position, d.top_k) for d in draws], np.int64), logits.device)
+    filters = upload(
+        np.array([(d.temperature, d.top_p, _log(d.min_p)) for d in draws], np.float64), logits.device
+    )
 
     bounds = logits.new_empty(rows, 2, dtype=torch.float64)
     _find_bounds[(rows,)](
@@ -71,9 +67,9 @@ def _adjusted(logits: Tensor, draws: Sequence[Draw]) -> Tensor:
     if not adjustments:
         return logits
     parts = zip(*adjustments.values(), strict=True)
-    token_ids, penalties, offsets = (_upload(np.concatenate(arrays), logits) for arrays in parts)
+    token_ids, penalties, offsets = (upload(np.concatenate(arrays), logits.device) for arrays in parts)
     rows = np.repeat(list(adjustments), [len(adjustment.token_ids) for adjustment in adjustments.values()])
-    places = (_upload(rows, logits), token_ids.long())
+    places = (upload(rows, logits.device), token_ids.long())
     chosen = logits[places]
     return logits.index_put(places, torch.where(chosen > 0, chosen / penalties, chosen * penalties) + offsets)
 
@@ -84,13 +80,9 @@ def _masked(logits: Tensor, draws: Sequence[Draw]) -> Tensor:
         return logits
     vocabulary = logits.shape[1]
     anything = np.full(triton.cdiv(vocabulary, 8), 255, np.uint8)
-    allowed = _upload(np.stack([anything if d.allowed is None else d.allowed for d in draws]), logits)
+    allowed = upload(np.stack([anything if d.allowed is None else d.allowed for d in draws]), logits.device)
     bits = allowed[..., None] >> torch.arange(8, dtype=torch.uint8, device=logits.device) & 1
     return logits.masked_fill(bits.flatten(1)[:, :vocabulary] == 0, -math.inf)
-
-
-def _upload(array: np.ndarray, beside: Tensor) -> Tensor:
-    return torch.from_numpy(array).to(beside.device, non_blocking=True)
 
 
 def _log(value: float) -> float:

@@ -17,6 +17,7 @@ from draftline_server.errors import Fatal
 from draftline_server.worker.command_handler import CommandHandler
 from draftline_server.worker.connection import Connection, LogForwarder
 from draftline_server.worker.messages import Loaded, Stepped
+from draftline_server.worker.reporter import Reporter
 
 IDLE_SECONDS = 1  # The engine frees its working memory after this long without a command.
 TABLE_IDLE_SECONDS = 30  # After this long, it works on its draft table.
@@ -45,8 +46,12 @@ def main(descriptor: int) -> None:
     logging.getLogger("draftline_engine").setLevel(logging.INFO)  # The server filters by its own level.
     logging.captureWarnings(True)
 
+    reporter = Reporter(server.send, backend.is_asynchronous)
+
     def report(updates: list[Update]) -> None:
-        server.send(Stepped(updates, engine.stats(), handler.newest_id, handler.num_preparing))
+        reporter.add(
+            Stepped(updates, engine.stats(), handler.newest_id, handler.num_preparing), engine.has_work
+        )
 
     def make_table() -> None:
         while engine.has_idle_work and inbox.empty() and not handler.num_preparing:
@@ -65,7 +70,7 @@ def main(descriptor: int) -> None:
         refusals = [] if engine.has_work else handler.handle(*_wait_for_command(inbox, engine, make_table))
         for _ in range(inbox.qsize()):  # Not until it is empty: a flood would keep the step from running.
             refusals += handler.handle(*inbox.get())
-        report(refusals + engine.step())
+        report(refusals + engine.step(reporter.flush))
 
 
 def _wait_for_command(

@@ -82,6 +82,28 @@ def test_a_crowd_computes_its_system_prompt_once_though_states_are_scarce(model,
     ]
 
 
+def test_each_of_several_forks_is_saved(model):
+    system, document = random_tokens(300), random_tokens(200, 1)
+    prompts = [system + document + [5, 6], system + document + [7, 8], [*system, 9, 10]]
+    outputs = run_together(engine_for(model, recurrent_states=16), [request_for(each, 2) for each in prompts])
+    assert sorted(output.usage.cached_prompt_tokens for output in outputs) == [0, 288, 496]
+
+
+def test_a_state_is_saved_after_a_marker_since_the_template_may_write_the_rest_otherwise(model):
+    engine, prompt, marker = engine_for(model, recurrent_states=32), random_tokens(40), 1
+    ids = run_alone(engine, request_for(prompt, 60, seed=2, logit_bias={marker: 3}, **SAMPLING)).ids
+    kept = max(place + 1 for place, token in enumerate(ids[:-4]) if token == marker)
+    assert cached_tokens(engine, request_for([*prompt, *ids[:kept], 5, 6], **SAMPLING)) == 40 + kept
+
+
+def test_short_requests_do_not_push_out_a_long_chats_state(model):
+    engine, long = engine_for(model, recurrent_states=16), random_tokens(1000)
+    run_alone(engine, request_for(long, 2))
+    for seed in range(1, 41):
+        run_alone(engine, request_for(random_tokens(39, seed), 2))
+    assert cached_tokens(engine, request_for([*long, 5], **SAMPLING)) >= 992
+
+
 def test_states_limit_how_many_run_and_are_counted(model):
     engine = engine_for(model, recurrent_states=4)
     for index in range(5):

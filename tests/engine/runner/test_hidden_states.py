@@ -27,7 +27,7 @@ def test_taps_hold_transformers_hidden_states_and_change_no_logit(small, name, l
         table = runner.new_table("")
         table.reserve(len(tokens))
         logits = runner.forward([Span(table, tokens[:-1], Tree(tokens[-1]))]).clone()
-        return logits, states.read(table, range(len(tokens))).split(64, dim=1) if layers else ()
+        return logits, states.read([*map(table.slot, range(len(tokens)))]).split(64, dim=1) if layers else ()
 
     logits, ours = prefill(layers)
     assert torch.equal(logits, prefill(())[0])

@@ -97,7 +97,7 @@ def test_a_drafter_that_knows_the_text_yields_the_targets_tokens(prompt, rest):
     bridge, theirs = smol_to_gpt2(), tokenizer(SMOL_135M)
     own = tokenizer(GPT2).encode(prompt + rest + " and so on")
     model = fake_runner(FakeBackend(), BlockPool(16, 16), vocabulary=50257)
-    model.forward = lambda spans: [
+    model.forward = lambda spans, _: [
         [*reading.tokens, *span.tree.tokens_to(node)] for span in spans for node in span.nodes
     ]
     model.backend.sample = lambda texts, *_: Ranking(

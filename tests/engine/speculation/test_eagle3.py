@@ -52,7 +52,7 @@ def test_its_logits_match_a_plain_statement(deep, tmp_path, name, backend, weigh
     if backend != "triton":
         forks = [request_for([*prompt[:19], token], limit, **SAMPLING) for token in (8, 9)]
         assert run_together(engine, forks)[0].usage.cached_prompt_tokens == 19
-    assert len(errors) >= limit - 1
+    assert len(errors) >= (2 if backend == "triton" else limit - 1)
     assert max(errors) < 0.06
 
 

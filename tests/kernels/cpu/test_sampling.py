@@ -92,7 +92,7 @@ def test_broken_logits_give_no_token_and_leave_other_rows_alone(backend_name, is
 @pytest.mark.parametrize("vocabulary", [8, 61, 5003])
 def test_the_top_logits_are_pytorchs(isa, vocabulary):
     logits = torch.randn(37, vocabulary + 5, generator=torch.Generator().manual_seed(0))[:, :vocabulary]
-    tokens, values = create_backend("cpu", isa=isa).top_logits(logits, 8)
+    tokens, values = create_backend("cpu", isa=isa).top_logits(logits, 8)()
     expected = logits.topk(8)
     assert (tokens.tolist(), values.tolist()) == (expected.indices.tolist(), expected.values.tolist())
 

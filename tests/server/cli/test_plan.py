@@ -1,6 +1,7 @@
 import json
 import subprocess
 import sys
+from pathlib import Path
 
 import psutil
 import pytest
@@ -12,7 +13,7 @@ from draftline_kernels import create_backend
 from draftline_server.cli.main import main
 from gpu.spans import span_after
 from support.architectures import store_as_fp8, write_small
-from support.checkpoints import SMOL_135M, write_model
+from support.checkpoints import SMOL_135M, edit, write_model
 from support.fixtures import FIXTURES
 from support.operations import linear, paged
 from support.published import write_config
@@ -69,6 +70,35 @@ def test_the_plan_counts_recurrent_states_and_says_when_they_do_not_fit(tmp_path
     assert "They serve 120 requests at once" in shown
     assert main([*command, "8GiB", "--recurrent-states", "400"]) == 1
     assert "400 recurrent states take 8.7 GiB" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    "exclusions",
+    [
+        {"dynamic": {"-:.*attn.*": {}, "+:.*mlp.*": {}}},
+        {"modules_to_not_convert": ["re:.*linear_attn\\..*$", "re:.*self_attn.*"]},
+        {
+            "modules_to_not_convert": [
+                f"model.language_model.layers.{index}.{'linear' if (index + 1) % 4 else 'self'}_attn"
+                for index in range(24)
+            ]
+        },
+    ],
+)
+def test_the_plan_counts_the_modules_that_a_quantized_checkpoint_leaves_out(tmp_path, exclusions):
+    def weights(**changes):
+        edit(
+            Path(folder, "config.json"),
+            quantization_config={"quant_method": "gptq", "bits": 4, "group_size": 128} | changes,
+        )
+        return plan(EngineSettings(folder, backend="cpu")).footprints[0].weights
+
+    folder = write_config(tmp_path, "Qwen3.5-2B")
+    assert (
+        weights(**exclusions)
+        == weights(modules_to_not_convert=["linear_attn", "self_attn"])
+        > 1.3 * weights()
+    )
 
 
 def test_the_plan_matches_measured_memory(tiny, tmp_path):

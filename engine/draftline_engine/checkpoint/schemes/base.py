@@ -1,13 +1,16 @@
 """What a quantization scheme says about a safetensors checkpoint."""
 
-from collections.abc import Iterable, Sequence
+import fnmatch
+import re
+from collections.abc import Callable, Sequence
+from functools import cached_property
 
 import torch
 from torch import Tensor
 
 from draftline_engine.checkpoint.levels import unpacked
 from draftline_engine.checkpoint.quantization import Quantization
-from draftline_engine.checkpoint.safetensors import TensorFiles
+from draftline_engine.checkpoint.safetensors import WRAPPERS, TensorFiles
 from draftline_engine.checkpoint.stored import Stored
 from draftline_engine.checkpoint.weight_slice import WeightSlice
 from draftline_engine.errors import LoadError, Unsupported, damaged
@@ -20,12 +23,16 @@ class Scheme(Quantization):
     """As it stands, it reads plain tensors. A subclass also reads those that it `holds`."""
 
     bytes_per_weight = 0.0
-    skipped: Iterable[str] = ()  # The modules that its config leaves unquantized.
+    skipped: Sequence[str] = ()  # Globs for the weights that its config leaves unquantized.
 
     def held_bytes(self, name: str) -> float | None:
-        """From the config alone, so a module that only a pattern skips is counted as quantized."""
-        is_quantized = "proj" in name and not any(f"{module}." in name for module in self.skipped)
+        """From the config alone."""
+        is_quantized = "proj" in name and not self._is_skipped(name)
         return self.bytes_per_weight if is_quantized else None
+
+    @cached_property
+    def _is_skipped(self) -> Callable[[str], object]:
+        return re.compile("|".join(map(fnmatch.translate, self.skipped)) or "$^").match
 
     def check(self, files: TensorFiles, name: str, size: tuple[int, ...]) -> None:
         if len(size) > 1 and self._holds(files, name):
@@ -51,6 +58,15 @@ class Scheme(Quantization):
 
     def _read(self, files: TensorFiles, part: WeightSlice) -> Stored:
         raise NotImplementedError
+
+
+def module_glob(entry: str) -> str:
+    """For a module's name, or a pattern after `re:`.
+
+    A file's pattern could take for ever to match, so it is never run. Only its `.*` and its anchors are read.
+    """
+    pattern = str(entry).removeprefix("re:").strip("^$").replace(".*", "*").replace("\\.", ".")
+    return "*" + WRAPPERS.sub(r"\1", pattern) + ("" if pattern.endswith("*") else ".*")
 
 
 def unsupported(key: str, value: object) -> Unsupported:

@@ -15,6 +15,7 @@ from draftline_engine.checkpoint.schemes.base import (
     fields_at,
     finite_scales,
     input_groups,
+    module_glob,
     packed_words,
     sibling,
     unsupported,
@@ -51,7 +52,7 @@ class CompressedTensors(Scheme):
         self.bytes_per_weight = held_bytes(
             widest["num_bits"], _block(widest)[1], not self._is_symmetric or bool(self.fp8_group)
         )
-        self.skipped = list(config.get("ignore") or ())
+        self.skipped = [module_glob(each) for each in config.get("ignore") or ()]
 
     def _holds(self, files: TensorFiles, name: str) -> bool:
         return name.endswith(".weight") and sibling(name, "weight_scale") in files

@@ -14,6 +14,7 @@ from draftline_engine.checkpoint.schemes.base import (
     fields_at,
     finite_scales,
     input_groups,
+    module_glob,
     packed_words,
     sibling,
     unsupported,
@@ -43,7 +44,10 @@ class Gptq(Scheme):
         self._needs_index = config.get("desc_act") and not config.get("static_groups") and self._group > 0
         self.name = f"{type(self).__name__.lower()} int{self._bits}"
         self.bytes_per_weight = held_bytes(self._bits, max(0, self._group), has_zero_points=True)
-        self.skipped = list(config.get("modules_to_not_convert") or ())
+        excluded = [rule.removeprefix("-:") for rule in config.get("dynamic") or () if rule.startswith("-:")]
+        self.skipped = [
+            module_glob(each) for each in (*(config.get("modules_to_not_convert") or ()), *excluded)
+        ]
 
     def _holds(self, files: TensorFiles, name: str) -> bool:
         return name.endswith(".weight") and sibling(name, "qweight") in files

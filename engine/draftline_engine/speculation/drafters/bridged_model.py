@@ -27,6 +27,7 @@ Chances = defaultdict[int, float]
 class BridgedModel(DraftModel):
     def __init__(self, model: ModelRunner, prefill_budget: int, bridge: Bridge) -> None:
         super().__init__(model, prefill_budget)
+        self.drafts_chains = False  # Its tokens cross the bridge on the host.
         self._bridge = bridge
         self._texts: dict[RequestState, BridgedText] = {}
         self._chances: defaultdict[RequestState, dict[int, Chances]] = defaultdict(dict)  # After each node.

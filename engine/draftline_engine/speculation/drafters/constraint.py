@@ -13,8 +13,11 @@ LIKELY = 0.9  # A first guess, which calibration corrects.
 class ConstraintDrafter(Drafter):
     name = CONSTRAINT
 
+    def applies_to(self, drafts: DraftBatch) -> bool:
+        return bool(drafts.is_guided.any())
+
     def guess(self, drafts: DraftBatch, nodes: Ints) -> Guesses:
-        if not drafts.is_guided.any():
+        if not self.applies_to(drafts):
             return NO_GUESSES
         return Guesses.of(_guesses(drafts, nodes[drafts.is_guided[drafts.owners[nodes]]]))
 

@@ -5,20 +5,25 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import islice
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
 
 from draftline_engine.kv_cache.block_table import BlockTable
+from draftline_engine.limits import MAX_LOOKAHEAD
 from draftline_engine.runner.forward_batch import Span, work_of
 from draftline_engine.runner.model_runner import ModelRunner
+from draftline_engine.runner.work import Work
 from draftline_engine.scheduling.request_state import RequestState
 from draftline_engine.speculation.arrays import Ints
 from draftline_engine.speculation.calibration import MODEL
-from draftline_engine.speculation.draft import DraftBatch, Guesses
+from draftline_engine.speculation.draft import Chains, DraftBatch, Guesses
 from draftline_engine.speculation.drafter import Drafter
 from draftline_engine.speculation.partial_vocabulary import FrequentHead
 from draftline_engine.tree import ROOT, Tree
 from draftline_kernels import Draw
 from draftline_kernels.draw import NO_TOKEN
+from draftline_kernels.pending import PendingRanking
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -27,6 +32,9 @@ TOP_N = 3  # Guesses after each node.
 
 # A backlog of up to this many tokens is the last accepted run. It is computed whatever the budget.
 ACCEPTED_RUN = 32
+
+# By depth: chains whose tokens are still on the device. Penalties therefore miss those tokens.
+BLANK_CHAINS = [Tree.chain([0] * (1 + depth)) for depth in range(MAX_LOOKAHEAD)]
 
 
 @dataclass(slots=True)
@@ -46,6 +54,12 @@ class DraftPass:
             return self.tree.add(parent, token)
         return self.tree.child(parent, token)
 
+    def extend(self, chain: Sequence[int]) -> None:
+        """These tokens have run, one after another below the root."""
+        for parent, token in enumerate(chain):
+            self.tree.add(parent, token)
+        self.guesses = [{}] * len(self.tree)  # They have gone straight to the draft.
+
 
 class DraftModel(Drafter):
     """Has its own KV cache, and declines a draft when that is full."""
@@ -55,6 +69,7 @@ class DraftModel(Drafter):
 
     def __init__(self, model: ModelRunner, prefill_budget: int, frequent: FrequentHead | None = None) -> None:
         self.model = model
+        self.drafts_chains = model.backend.is_asynchronous
         self._frequent = frequent
         self._prefill_budget = prefill_budget
         self._tables: dict[RequestState, BlockTable] = {}
@@ -65,18 +80,43 @@ class DraftModel(Drafter):
         return max(0, len(tokens) - 1 - (table.num_computed_tokens or table.find_prefix(tokens).length))
 
     def guess(self, drafts: DraftBatch, nodes: Ints) -> Guesses:
-        spans, budget = {}, self._prefill_budget
-        for draft, own in drafts.by_draft(nodes).items():
-            span = self._plan(drafts, draft, own, budget)
-            drafts.is_declined[draft] = span is None or not span.tree
-            if span:
-                spans[drafts.states[draft]] = span
-                budget -= len(span.tokens) if len(span.tokens) > ACCEPTED_RUN or not span.tree else 0
+        spans = self._plan_all(drafts, nodes)
         work = work_of(spans.values())
         if running := {state: span for state, span in spans.items() if span.tokens or span.nodes}:
             self._run(running)
         asked = [node for state, span in spans.items() if span.tree for node in self._passes[state].asked]
         return Guesses.of(self._entries(drafts, asked))._replace(work=work)
+
+    def guess_chains(self, drafts: DraftBatch, roots: Ints, depth: int) -> Chains:
+        """Each pass takes its tokens from the one before on the device, so the host waits only at the end."""
+        planned = self._plan_all(drafts, roots)
+        lengths = {
+            state: self._reserve_chain(drafts, state, depth) for state, span in planned.items() if span.tree
+        }
+        # Longest first, so that each pass has the first rows of the one before.
+        states = sorted(lengths, key=lengths.__getitem__, reverse=True)
+        spans = {state: planned[state] for state in states} | planned
+        rankings: list[PendingRanking] = []
+        works = []
+        while spans:
+            tokens = rankings[-1].best[: len(spans)] if rankings else None
+            logits = self._forward(spans, tokens)
+            works.append(work_of(spans.values()))
+            rankings.append(self.model.backend.start_sampling(logits, _draws(spans), TOP_N))
+            self._advance(spans)
+            passes = len(rankings)
+            going = (state for state in states if lengths[state] > passes)
+            spans = {state: Span(self._tables[state], (), BLANK_CHAINS[passes], passes) for state in going}
+
+        size = len(states), max(1, len(rankings)), TOP_N
+        token_ids, confidences = np.full(size, NO_TOKEN), np.zeros(size)
+        for place, ranking in enumerate(rankings):
+            ids, values = ranking.result()
+            token_ids[: len(ids), place], confidences[: len(ids), place] = ids, values
+        for state, firsts in zip(states, token_ids[:, :, 0].tolist(), strict=True):
+            self._passes[state].extend(firsts[: lengths[state] - 1])
+        answered = np.array([self._passes[state].asked[0] for state in states], np.int64)
+        return Chains(answered, token_ids, confidences, Work.mean(works))
 
     def settle(self, state: RequestState) -> None:
         """Keep the slots of the nodes that came true, so that they are not computed again."""
@@ -106,16 +146,14 @@ class DraftModel(Drafter):
         parent = draft_pass.places.get(int(drafts.parents[node]))
         return None if parent is None else draft_pass.add(parent, int(drafts.tokens[node]))
 
-    def _forward(self, spans: Mapping[RequestState, Span]) -> Tensor:
+    def _forward(self, spans: Mapping[RequestState, Span], device_tokens: Any = None) -> Tensor:
         if self._frequent and self._frequent.suits(state.tokens for state in spans):
-            return self._frequent.vocabulary.widen(self._frequent.model.forward(list(spans.values())))
-        return self.model.forward(list(spans.values()))
+            logits = self._frequent.model.forward(list(spans.values()), device_tokens)
+            return self._frequent.vocabulary.widen(logits)
+        return self.model.forward(list(spans.values()), device_tokens)
 
     def _guess_after_rows(self, spans: Mapping[RequestState, Span], logits: Tensor) -> list[dict[int, float]]:
-        draws = [
-            state.draw(span.tree, node) for state, span in spans.items() if span.tree for node in span.nodes
-        ]
-        return self._best_tokens(logits, draws, TOP_N)
+        return self._best_tokens(logits, _draws(spans), TOP_N)
 
     def _entries(self, drafts: DraftBatch, asked: Sequence[int]) -> Iterator[tuple[int, int, float]]:
         for node in asked:
@@ -130,14 +168,38 @@ class DraftModel(Drafter):
         for state, span in spans.items():
             if span.tree:
                 self._passes[state].guesses += islice(guesses, len(span.nodes))
+        self._advance(spans)
+
+    def _advance(self, spans: Mapping[RequestState, Span]) -> None:
+        for state, span in spans.items():
             if span.tokens:
                 span.table.advance(self._read(state), span.root_offset)
+
+    def _reserve_chain(self, drafts: DraftBatch, state: RequestState, depth: int) -> int:
+        """Returns how many of its nodes will run, the root included."""
+        if state.guide:
+            return 1
+        table, draft_pass = self._tables[state], self._passes[state]
+        root = len(self._read(state)) - 1
+        wanted = min(depth, int(drafts.max_depths[draft_pass.asked[0]]), 1 + draft_pass.max_depth)
+        table.reserve_tree(root, length := min(wanted, table.max_nodes(root)))
+        return length
 
     def _best_tokens(self, logits: Tensor, draws: Sequence[Draw], top_n: int) -> list[dict[int, float]]:
         """For each row, the model's confidence in its best tokens."""
         ranking = self.model.backend.sample(logits, draws, top_n)
         rows = (zip(*row, strict=True) for row in zip(*ranking, strict=True))
         return [{token: confidence for token, confidence in row if token != NO_TOKEN} for row in rows]
+
+    def _plan_all(self, drafts: DraftBatch, nodes: Ints) -> dict[RequestState, Span]:
+        spans, budget = {}, self._prefill_budget
+        for draft, own in drafts.by_draft(nodes).items():
+            span = self._plan(drafts, draft, own, budget)
+            drafts.is_declined[draft] = span is None or not span.tree
+            if span:
+                spans[drafts.states[draft]] = span
+                budget -= len(span.tokens) if len(span.tokens) > ACCEPTED_RUN or not span.tree else 0
+        return spans
 
     def _plan(self, drafts: DraftBatch, draft: int, nodes: Sequence[int], budget: int) -> Span | None:
         """A draft's rows in this pass, with their slots reserved."""
@@ -191,3 +253,7 @@ class DraftModel(Drafter):
         self._passes.pop(state, None)
         if table := self._tables.pop(state, None):
             table.release()
+
+
+def _draws(spans: Mapping[RequestState, Span]) -> list[Draw]:
+    return [state.draw(span.tree, node) for state, span in spans.items() if span.tree for node in span.nodes]

@@ -1,6 +1,7 @@
 """An EAGLE-3 head (arXiv 2503.01840), as a drafter."""
 
 from collections.abc import Mapping
+from typing import Any
 
 from torch import Tensor
 from torch.nn.functional import pad
@@ -33,5 +34,5 @@ class Eagle3Drafter(HiddenStateDrafter):
     def _input_from_parent(self, state: Tensor) -> Tensor:
         return pad(state, (self._buffers.inputs.width - state.shape[1], 0))
 
-    def _forward(self, spans: Mapping[RequestState, Span]) -> Tensor:
-        return self._vocabulary.widen(super()._forward(spans))
+    def _forward(self, spans: Mapping[RequestState, Span], device_tokens: Any = None) -> Tensor:
+        return self._vocabulary.widen(super()._forward(spans, device_tokens))

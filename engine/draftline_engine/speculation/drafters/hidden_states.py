@@ -2,7 +2,8 @@
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from itertools import islice
+from itertools import count, islice
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -33,18 +34,18 @@ class HiddenStateDrafter(DraftModel):
         self._target_states = target_states
         self._buffers = buffers
         self._shifted: dict[RequestState, list[int]] = {}
-        self._own_states: defaultdict[RequestState, list[Tensor]] = defaultdict(
-            list
-        )  # For this step's nodes.
+        # The model's own states at this step's nodes, and where each request's lie among them.
+        self._own_states = buffers.outputs.rows(0)
+        self._own_rows: defaultdict[RequestState, list[int]] = defaultdict(list)
 
     def settle(self, state: RequestState) -> None:
         super().settle(state)
-        self._own_states.pop(state, None)
+        self._own_rows.pop(state, None)
 
     def release(self, state: RequestState) -> None:
         super().release(state)
         self._shifted.pop(state, None)
-        self._own_states.pop(state, None)
+        self._own_rows.pop(state, None)
 
     def _input_from_target(self, states: Tensor) -> Tensor:
         return states
@@ -64,20 +65,34 @@ class HiddenStateDrafter(DraftModel):
     def _unseen(self, state: RequestState, budget: int) -> Sequence[int] | None:
         return super()._unseen(state, budget) if state.num_uncomputed_tokens == 1 else None
 
-    def _forward(self, spans: Mapping[RequestState, Span]) -> Tensor:
-        inputs = []
+    def _forward(self, spans: Mapping[RequestState, Span], device_tokens: Any = None) -> Tensor:
+        if not self._own_rows:
+            self._own_states = self._own_states[:0]
+        self._fill_inputs(spans)
+        logits = super()._forward(spans, device_tokens)
+        rows = count(len(self._own_states))
+        self._own_states = torch.cat([self._own_states, self._buffers.outputs.rows(len(logits))])
         for state, span in spans.items():
-            offsets = range(span.table.num_computed_tokens, span.root_offset + (ROOT in span.nodes))
-            inputs.append(self._input_from_target(self._target_states.read(state.table, offsets)))
             if span.tree:
-                parents = (span.tree.parents[node] for node in span.nodes if node != ROOT)
-                inputs += (self._input_from_parent(self._own_states[state][parent]) for parent in parents)
-        self._buffers.inputs.copy_from(torch.cat(inputs))
-        logits = super()._forward(spans)
-        outputs = iter(self._buffers.outputs.rows(len(logits)).clone()[:, None])
-        for state, span in spans.items():
-            self._own_states[state] += islice(outputs, len(span.nodes))
+                self._own_rows[state] += islice(rows, len(span.nodes))
         return logits
+
+    def _fill_inputs(self, spans: Mapping[RequestState, Span]) -> None:
+        slots: dict[int, int] = {}  # By row, for those that take the target's states.
+        parents: dict[int, int] = {}  # And for those that take the model's own.
+        for state, span in spans.items():
+            for offset in range(span.table.num_computed_tokens, span.root_offset + (ROOT in span.nodes)):
+                slots[len(slots) + len(parents)] = state.table.pool.holder_of(state.table.slot(offset))
+            for parent in span.tree.parents[max(1, span.first_node) :] if span.tree else ():
+                parents[len(slots) + len(parents)] = self._own_rows[state][parent]
+        inputs, indices = self._buffers.inputs.rows(len(slots) + len(parents)), self.model.backend.indices
+        if slots:
+            states = self._target_states.read(list(slots.values())).float()
+            inputs[indices(list(slots))] = self._input_from_target(states)
+        if parents:
+            inputs[indices(list(parents))] = self._input_from_parent(
+                self._own_states[indices([*parents.values()])]
+            )
 
     def _true_path(self, tree: Tree, following: Sequence[int]) -> list[int]:
         """The other nodes are computed again, from the target's states."""

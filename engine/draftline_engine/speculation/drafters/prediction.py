@@ -54,10 +54,11 @@ class PredictionDrafter(Drafter):
     def __init__(self) -> None:
         self._predictions: dict[RequestState, Prediction] = {}
 
+    def applies_to(self, drafts: DraftBatch) -> bool:
+        return any(state.request.predicted_tokens for state in drafts.states)
+
     def guess(self, drafts: DraftBatch, nodes: Ints) -> Guesses:
-        if not any(state.request.predicted_tokens for state in drafts.states):
-            return NO_GUESSES
-        return Guesses.of(self._guesses(drafts, nodes))
+        return Guesses.of(self._guesses(drafts, nodes)) if self.applies_to(drafts) else NO_GUESSES
 
     def release(self, state: RequestState) -> None:
         self._predictions.pop(state, None)

@@ -18,6 +18,7 @@ from draftline_engine.speculation.draft import NO_GUESSES, DraftBatch, Guesses
 from draftline_engine.speculation.drafter import Drafter
 from draftline_engine.speculation.successors import KEY_LENGTH, Successors, SuccessorTable
 from draftline_kernels import Backend
+from draftline_kernels.pending import Later
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -33,6 +34,7 @@ class RecycledLogits(Drafter):
     def __init__(self, backend: Backend) -> None:
         self.table = SuccessorTable(CAPACITY, MEMORY)
         self._backend = backend
+        self._unlearnt: list[tuple[Ints, Ints, Later[Successors]]] = []
 
     def guess(self, drafts: DraftBatch, nodes: Ints) -> Guesses:
         if drafts.is_shown:
@@ -40,13 +42,22 @@ class RecycledLogits(Drafter):
         return self.table.guess(nodes, drafts.contexts[nodes], _scopes(drafts.states)[drafts.owners[nodes]])
 
     def observe(self, spans: Mapping[RequestState, Span], logits: Tensor) -> None:
+        """From an asynchronous backend it learns a step late, while the device is busy with the next one."""
+        self._learn()
         # In the order of the logits: every tree's nodes, and then every span's scored tokens.
         rows = [(state, text) for state, span in spans.items() for text in _texts_at_nodes(state, span)]
         rows += [(state, text) for state, span in spans.items() for text in _texts_at_scored(state, span)]
         if rows:
             states, texts = zip(*rows, strict=True)
             successors = Successors.of(logits, self._backend)
-            self.table.learn(contexts_of(texts, KEY_LENGTH), _scopes(states), successors)
+            self._unlearnt.append((contexts_of(texts, KEY_LENGTH), _scopes(states), successors))
+        if not self._backend.is_asynchronous:
+            self._learn()
+
+    def _learn(self) -> None:
+        while self._unlearnt:
+            contexts, scopes, successors = self._unlearnt.pop()
+            self.table.learn(contexts, scopes, successors())
 
 
 def _scopes(states: Iterable[RequestState]) -> Ints:

@@ -4,6 +4,7 @@ from collections.abc import Callable
 
 import numpy as np
 
+from draftline_engine.limits import MAX_LOOKAHEAD
 from draftline_engine.runner.work import Work
 from draftline_engine.scheduling.request_state import RequestState
 from draftline_engine.speculation.arrays import Floats, Ints
@@ -16,6 +17,7 @@ PROBE_SHARE = 0.01  # Of the time, while the group is not worth running.
 TRIAL_PASSES = 5
 FIRST_OUTPUT_LENGTH = 64
 LENGTH_MEMORY = 16  # Requests.
+FIRST_SURVIVAL, SURVIVAL_MEMORY = 0.7, 64  # Nodes.
 
 
 class DrafterBudget:
@@ -30,6 +32,7 @@ class DrafterBudget:
         self._savings = 0.0  # Seconds that a probe may take. They build up while the group is idle.
         self._probe_seconds = 0.0  # The last estimate of the cheapest probe.
         self._output_length = float(FIRST_OUTPUT_LENGTH)
+        self._survival = FIRST_SURVIVAL  # The usual chance that a chain stays right for one more token.
 
     @property
     def _is_on_trial(self) -> bool:
@@ -57,9 +60,11 @@ class DrafterBudget:
             count = _best_count(worth, price * seconds)
         if not count:
             return False
-        spent = self._run(drafts, nodes[:count])
+        pass_seconds = float(seconds[count - 1])
+        depth = self._chain_depth(count, min_probability, price * pass_seconds)
+        spent = self._run(drafts, nodes[:count], depth)
         if self._group.runs_model:
-            self.invested_seconds += max(0.0, spent - float(seconds[count - 1]))
+            self.invested_seconds += max(0.0, spent - depth * pass_seconds)
         self._has_run = True
         return True
 
@@ -91,6 +96,15 @@ class DrafterBudget:
             self._output_length += (state.usage.output_tokens - self._output_length) / LENGTH_MEMORY
         self._probe_seconds = 0.0
 
+    def _chain_depth(self, roots: int, min_probability: float, pass_cost: float) -> int:
+        """A chain is launched whole, so its depth is chosen by what its passes usually gain."""
+        if not self._group.drafts_chains:
+            return 1
+        depths: Floats = np.arange(1, MAX_LOOKAHEAD, dtype=np.float64)
+        chances = self._survival**depths
+        worth = roots * self._gains.worth(np.zeros(len(chances), np.int64), chances, min_probability)
+        return 1 + _best_count(worth, pass_cost * depths)
+
     def _work_of(self, drafts: list[tuple[int, int]]) -> Work:
         """A pass over one node of each draft, given its rows and its length."""
         work = Work.of((rows, 1, length) for rows, length in drafts)
@@ -114,7 +128,7 @@ class DrafterBudget:
         whole, root = (self._costs.seconds(self._work_of([(rows, length)])) for rows in (1 + backlog, 1))
         return (whole - root) / min(state.remaining, max(self._output_length - written, written))
 
-    def _run(self, drafts: DraftBatch, nodes: Ints, is_probe: bool = False) -> float:
+    def _run(self, drafts: DraftBatch, nodes: Ints, depth: int = 1, is_probe: bool = False) -> float:
         start = self._clock()
         kinds = self._gains.kinds(drafts.best_child_probabilities())
 
@@ -123,12 +137,15 @@ class DrafterBudget:
             return kinds[drafts.parents[found]], drafts.probabilities[found]
 
         before = children()
-        work = self._group.expand(drafts, nodes)
+        work, passes = self._group.expand(drafts, nodes, depth)
         # A draft that the model declined says nothing about what its guesses are worth.
         answered = nodes[~drafts.is_declined[drafts.owners[nodes]]] if self._group.runs_model else nodes
         self._gains.learn(kinds[answered], before, children(), is_probe)
         seconds = self._clock() - start
-        self._costs.learn(work, seconds)
+        if self._group.drafts_chains and len(answered):
+            survival = drafts.best_child_probabilities()[answered].mean()
+            self._survival += (survival - self._survival) * min(1, len(answered) / SURVIVAL_MEMORY)
+        self._costs.learn(work, seconds / passes)
         self._passes += work.rows > 0
         return seconds
 

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from draftline_engine.limits import MAX_LOOKAHEAD
 from draftline_engine.speculation.arrays import Ints, ranks_within
 from draftline_engine.speculation.draft import DraftBatch
 from draftline_engine.speculation.drafter import Drafter, DrafterGroup
@@ -27,21 +28,27 @@ class FixedPolicy(SpeculationPolicy):
 
 def grow_to_depth(drafts: DraftBatch, drafters: Sequence[Drafter]) -> Ints:
     """For each draft, the chain of first choices, and the likeliest nodes off it."""
-    has_model = any(drafter.runs_model for drafter in drafters)
-    groups = DrafterGroup.all_of([each for each in drafters if not (has_model and each.yields_to_model)])
+    groups = DrafterGroup.all_of([each for each in fixed_drafters(drafters) if each.applies_to(drafts)])
     while True:
         chosen = _choose(drafts)
         for group in groups:
             if len(nodes := group.open_among(drafts, chosen)):
-                group.expand(drafts, nodes)
+                group.expand(drafts, nodes, MAX_LOOKAHEAD)
                 break
         else:
             return drafts.likeliest_first(chosen[len(drafts.states) :])
 
 
+def fixed_drafters(drafters: Sequence[Drafter]) -> list[Drafter]:
+    """Those that trees of a given depth use."""
+    has_model = any(drafter.runs_model for drafter in drafters)
+    return [each for each in drafters if not (has_model and each.yields_to_model)]
+
+
 def _choose(drafts: DraftBatch) -> Ints:
     """In ascending order, so the roots come first."""
-    roots = len(drafts.states)
+    if (roots := len(drafts.states)) == len(drafts):
+        return np.arange(roots)
     is_first_choice = np.ones(len(drafts), bool)
     is_first_choice[roots:] = ranks_within(drafts.parents[roots:], drafts.probabilities[roots:]) == 0
     is_chosen = is_first_choice
