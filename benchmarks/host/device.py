@@ -11,7 +11,8 @@ from torch import Tensor
 
 from draftline_kernels import Backend, CacheLayout, Draw, Ranking, Step
 from draftline_kernels.pending import Later, PendingRanking
-from draftline_kernels.triton.inputs import Inputs, LaunchSizes, Tiling
+from draftline_kernels.triton.inputs import Inputs, LaunchSizes
+from draftline_kernels.triton.tiling import Tiling
 
 LAUNCH_SECONDS = 10e-6
 # What the triton backend enqueues for each call: uploads, kernels or a graph, and copies to the host.
@@ -90,7 +91,10 @@ class ModelledBackend(Backend):
         return ModelledCache(self.device, TARGET if layout.layers == TARGET_LAYERS else DRAFTER)
 
     def compile(self, forward: Any, cache: ModelledCache, *others: Any) -> Callable[[Step], Tensor]:
-        tiling, buffer = Tiling(4, 64, 64, 66, deterministic=False), torch.empty(2**20, dtype=torch.int32)
+        tiling, buffer = (
+            Tiling(4, 64, 64, 3, 66, 16, deterministic=False),
+            torch.empty(2**20, dtype=torch.int32),
+        )
         inputs = [Inputs(buffer, LaunchSizes.for_any_step(2**bits, tiling), tiling) for bits in range(13)]
         logits, costs = torch.zeros(4096, VOCABULARY), cache.costs
 

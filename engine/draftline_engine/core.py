@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from array import array
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from functools import partial
 from typing import TYPE_CHECKING
@@ -158,15 +159,15 @@ class EngineCore:
         schedule = self._schedule()
         self._answer_proposals(schedule.proposals)
         counts, trees = schedule.counts, self._draft(schedule.counts)
-        # Scores go last, so that the rows of logits to sample from follow each other.
-        order = sorted(counts, key=lambda state: isinstance(state, ScoringState))
-        spans = {state: _span(state, counts[state], trees.get(state)) for state in order}
+        spans = {state: _span(state, counts[state], trees.get(state)) for state in sorted(counts, key=_place)}
         if spans:
             logits = self.target.forward(list(spans.values()))
             # From here to the wait, an asynchronous backend's device is busy.
             rows, work = _logit_rows(spans), work_of(spans.values())
             sample = partial(self._sample, trees, logits, rows)
-            picks = run_isolated("sampling", list(trees), sample, on_failure=RequestState.fail)
+            picks = run_isolated(
+                "sampling", [state for state in spans if state in trees], sample, on_failure=RequestState.fail
+            )
             self.speculator.observe(spans, logits)
             meanwhile()
             self.target.backend.wait()
@@ -375,6 +376,11 @@ def _fit(state: RequestState, tree: Tree | None, spare_nodes: int) -> Tree:
     tree = tree.cut(depth, size=min(1 + spare_nodes, state.table.max_nodes(root)))
     state.table.reserve_tree(root, len(tree))
     return tree
+
+
+def _place(state: RequestState) -> tuple[bool, array[int]]:
+    """Scores go last, so the rows to sample from follow each other. Neighbours read a shared prefix once."""
+    return isinstance(state, ScoringState), state.table.blocks
 
 
 def _span(state: RequestState, count: int, tree: Tree | None) -> Span:

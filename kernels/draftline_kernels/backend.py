@@ -235,5 +235,9 @@ class Backend(ABC):
 
         return torch.from_numpy(np.array(values, np.int64))
 
+    def mark(self) -> Callable[[], bool]:
+        """For any thread: tells if the work started so far is done. Both raise if the device has failed."""
+        return lambda: True
+
     def wait(self) -> None:  # noqa: B027
         """Return once all work that was started is done."""

@@ -11,6 +11,7 @@ from typing import NoReturn
 import uvloop
 
 from draftline_engine import Stats
+from draftline_engine.parallel.placement import Placement
 from draftline_server.errors import Fatal
 from draftline_server.grpc_api.listeners import Listeners
 from draftline_server.http_api.app import http_app
@@ -107,6 +108,8 @@ class Server:
                 *(each.stop(LAST_WRITES_SECONDS) for each in (self._listeners, self._http) if each)
             )
             self._metrics_port.stop()
+        if self._engine.stats().blocks and Placement.of(self._settings.engine).world_size > 1:
+            await self._engine.dismiss_ranks()
 
     def _bind_http(self, http: HttpSettings, max_connections: int) -> HttpListener | None:
         app = http_app(self._settings, http, self._service, self._is_ready)

@@ -11,6 +11,8 @@ from support.servers import context, eventually, has_ended, serving
 from support.soak import Soak, fill_the_drafters_pool, write_cases
 
 STREAMS = 128
+# With a tiny model the clients are the bottleneck, and few streams run at once.
+LARGER = {"hidden_size": 768, "intermediate_size": 12288, "initializer_range": 0.03}
 
 
 def assert_a_death_leaves_nothing(server, victim, count):
@@ -31,7 +33,8 @@ def assert_a_death_leaves_nothing(server, victim, count):
 @pytest.mark.parametrize("is_hybrid", [False, True], ids=["attention", "hybrid"])
 def test_a_soak(tiny, small, is_hybrid, full_size, report):
     seconds, cases, clients, cycle = (1200, 120, 180, 90) if full_size else (6, 12, 20, 3)
-    model = small("Qwen3.5") if is_hybrid else SMOL_135M if full_size else tiny
+    model = SMOL_135M if full_size else tiny
+    model = small("Qwen3.5", **LARGER if full_size else {}) if is_hybrid else model
     flags = ["--draft-model", model, "--draft-weights", "int4", "--weights", "int8"]
     flags += ["--kv-blocks", 448, "--max-running", STREAMS, "--max-waiting", 1024, "--write-seconds", 30]
     flags += ["--recurrent-states", 200]

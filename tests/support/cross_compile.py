@@ -21,9 +21,12 @@ from draftline_engine.startup.assembly import assemble
 from draftline_engine.startup.memory import ModelSet
 from draftline_kernels import Draw
 from draftline_kernels.triton.backend import GRAPH_ROWS, TritonBackend
-from draftline_kernels.triton.sampling import top_n_on_device
+from draftline_kernels.triton.matmul import matmul
+from draftline_kernels.triton.matrix import Matrix
+from draftline_kernels.triton.transfers import Downloads
 from gpu.models import LLAMA_1B, LLAMA_8B, RandomSource, deepseek, llama
 from gpu.spans import span_after
+from support.operations import STORED_FORMATS, quantized_weights
 
 USUAL = [{}, {"deterministic": True}]
 
@@ -83,6 +86,7 @@ TRAFFIC = [
 
 def pretend(capability):
     """From now on launches only compile. Returns the kernels that they used, by hash."""
+    Downloads._copy = staticmethod(lambda values: torch.zeros(values.shape, dtype=values.dtype))
     triton.runtime.driver.set_active(
         SimpleNamespace(
             get_current_target=lambda: GPUTarget("cuda", capability, 32),
@@ -114,7 +118,8 @@ def serve_traffic(model):
         model.pool.with_window_pool[-1].copy_slots((slot, slot + 1) for slot in range(index * 4))
         logits = model.forward(spans)
         if len(logits):
-            top_n_on_device(logits, [Draw(temperature=index % 2)] * len(logits), 1 + index % 3)
+            model.backend.start_sampling(logits, [Draw(temperature=index % 2)] * len(logits), 1 + index % 3)
+            model.backend.logprobs(logits, {0: index}, model.backend.indices([0] * len(logits)))
         for span in spans:
             span.table.release()
 
@@ -130,8 +135,31 @@ def resources(kernel):
     return {"registers": int(registers), "spilled": int(stack), "shared": kernel.metadata.shared}
 
 
+def loads(kernel):
+    """In a product's loop: those that it waits for, and those that it prefetches."""
+    code = kernel.asm["ttgir"]
+    loop = code[code.find("scf.for") : code.rfind("scf.yield")]
+    return {"waiting loads": loop.count("tt.load"), "prefetches": loop.count("async_copy_global_to_local")}
+
+
+def stored_formats(kernels):
+    """The products of weights that a file has quantized, which no random source makes."""
+    for stored in STORED_FORMATS:
+        known, weight = set(kernels), quantized_weights(128, 3072, *stored)
+        matrix = Matrix.of(weight, 16, torch.bfloat16, torch.device("meta"))
+        for rows in (1, 64, 512):
+            matmul(torch.empty(rows, 3072, dtype=torch.bfloat16, device="meta"), matrix, None, torch.bfloat16)
+        for kernel in (kernels[key] for key in kernels.keys() - known):
+            yield (
+                {"model": str(stored), "kernel": kernel.name, "late": False}
+                | resources(kernel)
+                | loads(kernel)
+            )
+
+
 def main(capability, scope):
-    kernels, report = pretend(capability), []
+    kernels = pretend(capability)
+    report = [] if scope == "fewest" else list(stored_formats(kernels))
     for name, (config, is_fp16, variants) in MODELS.items():
         config.num_hidden_layers = 2 if isinstance(config, Gemma4TextConfig | Qwen3_5MoeTextConfig) else 1
         config.dtype = torch.float16 if is_fp16 else torch.bfloat16
@@ -146,7 +174,9 @@ def main(capability, scope):
             warm = set(kernels)
             serve_traffic(engine.target)
             report += (
-                {"model": name, **variant, "kernel": kernel.name, "late": key not in warm} | resources(kernel)
+                {"model": name, **variant, "kernel": kernel.name, "late": key not in warm}
+                | resources(kernel)
+                | loads(kernel)
                 for key, kernel in kernels.items()
                 if key not in known
             )

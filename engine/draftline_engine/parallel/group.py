@@ -104,7 +104,9 @@ class Group(Ranks):
             first, *others = self._gather(x.contiguous(), self._sums)
             x.copy_(reduce(Tensor.add_, others, first.float()))
         else:
-            distributed.all_reduce(x, group=self._sums)
+            # In fp32, since a ring would round a 16-bit sum once for each rank.
+            distributed.all_reduce(wide := x.float(), group=self._sums)
+            x.copy_(wide)
 
     def _gather(self, own: Tensor, group: distributed.ProcessGroup) -> Tensor:
         everyone = own.new_empty(self.shard.world_size, *own.shape)

@@ -1,5 +1,6 @@
 """Brings the ranks together: those that torchrun started, or ones that the first rank starts here."""
 
+import atexit
 import os
 import pickle
 import socket
@@ -28,6 +29,7 @@ JOINING_TIME = timedelta(minutes=5)
 LOOPBACK = "127.0.0.1"
 
 _followers: list[subprocess.Popen[bytes]] = []  # Each ends when its standard input closes.
+_watchdogs: list[Watchdog] = []  # Of this process, once it has loaded as a rank.
 
 
 @contextmanager
@@ -56,7 +58,16 @@ def join_ranks(settings: EngineSettings, backend: Backend, placement: Placement)
             raise LoadError(f"the ranks did not meet ({first_line(error)}): see their output") from error
         yield group
         on_failure.pop_all()
+    watchdog.watch_device(backend)
+    _watchdogs.append(watchdog)
     sys.excepthook = _exit_at_once
+    atexit.register(dismiss_ranks)
+
+
+def dismiss_ranks() -> None:
+    """On the first rank, before it exits: any others exit with 0. It takes up to a second."""
+    for watchdog in _watchdogs:
+        watchdog.dismiss_others()
 
 
 def _exit_at_once(*error: Any) -> None:

@@ -76,8 +76,8 @@ class DrafterGroup:
         if self.runs_model:
             is_open &= ~drafts.is_declined[owners]
         if self.drafts_chains:
-            # One chain is all that a draft gets. Only a constraint's masks need the host after each pass.
-            is_open &= (nodes == owners) | drafts.is_guided[owners]
+            # A step launches its chains once. Only a constraint's masks need the host after each pass.
+            is_open &= ((nodes == owners) & ~is_asked.any()) | drafts.is_guided[owners]
         if self.drafters[0].needs_parent_first:
             is_open &= is_asked[drafts.parents[nodes]] | (nodes == owners)
         return nodes[is_open]

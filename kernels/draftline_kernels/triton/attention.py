@@ -1,8 +1,8 @@
 """Paged attention for prefill chunks, decodes and trees, in one ragged batch.
 
 Each context is divided among several programs, the splits (split-KV, as in flash-decoding). It is read in
-tiles of keys. A stripe is a few consecutive tiles, and stripes go to the splits round-robin. So the grid
-does not depend on any length, and with a fixed number of splits neither does the order of a sum.
+tiles of keys. A stripe is a few consecutive tiles, and stripes go to the splits round-robin. So with a
+fixed number of splits, the order of a sum depends on no length. `tiling.py` says what each program does.
 
 In deterministic mode, tiles are cut by position and not by offset, so that a tree node sums its keys in
 the same order as a decode. Position and offset differ only for a node off the first chain of its tree.
@@ -19,16 +19,17 @@ import triton.language as tl
 from torch import Tensor
 
 from draftline_kernels.backend import CacheLayout
-from draftline_kernels.triton.inputs import MAX_SPLITS, Inputs
+from draftline_kernels.triton.inputs import Inputs
 from draftline_kernels.triton.kv_cache import TritonKvCache
+from draftline_kernels.triton.tiling import MAX_SPLITS, PROGRAM_WORDS
 
-DETERMINISTIC_STRIPE_KEYS = 256  # Longer stripes leave a prefill fewer partial results to write.
 QUERIES_PER_WARP = 16
 MAX_NARROW_HEAD = 128
 MAX_COMBINED_HEADS = 8  # The most heads that one program of `_combine` handles.
 
 # The running maximum before a query has seen a key. It is finite, because -inf minus -inf is NaN.
 INITIAL_MAX = tl.constexpr(-1e30)
+WORDS = tl.constexpr(PROGRAM_WORDS)
 LOG2_E = tl.constexpr(math.log2(math.e))
 
 
@@ -48,14 +49,12 @@ def attend(
     partial_lse = queries.new_empty(partial_count, dtype=torch.float32)
     # With MLA this is only the key's rope part. The latent part is loaded as the value, and scored there.
     key_dim = layout.head_width - layout.value_width
-    stripe_tiles = DETERMINISTIC_STRIPE_KEYS // tiling.keys if tiling.deterministic else 1
     is_wide = has_wide_heads(layout)
     _attend[sizes.programs, layout.heads](
         queries,
         kv_cache.slots[layer],
         None if kv_cache.scales is None else kv_cache.scales[layer],
-        inputs.counts,
-        inputs.tiles,
+        inputs.programs,
         inputs.block_tables,
         inputs.prefix_lens,
         inputs.masks,
@@ -65,6 +64,7 @@ def attend(
         results,
         partial_results,
         partial_lse,
+        sizes.splits,
         scale * math.log2(math.e),
         KV_HEADS=layout.heads,
         GQA_GROUP=tiling.gqa_group,
@@ -76,10 +76,10 @@ def attend(
         BLOCK_SIZE=kv_cache.block_size,
         QUERIES=tiling.queries,
         KEYS=tiling.keys,
-        STRIPE=stripe_tiles,
+        STRIPE=tiling.stripe_keys // tiling.keys,
         BY_POSITION=tiling.deterministic,
         num_warps=8 if is_wide else max(4, tiling.queries // QUERIES_PER_WARP),
-        num_stages=3 if tiling.keys > 32 or is_wide else 5,
+        num_stages=tiling.stages,
         maxnreg=255 if is_wide else None,  # Otherwise ptxas spills to stay within 128.
         enable_fp_fusion=False,
     )
@@ -88,14 +88,13 @@ def attend(
         _combine[sizes.rows, query_heads // chunk_heads](
             partial_results,
             partial_lse,
-            inputs.counts,
-            inputs.ends,
+            inputs.partials,
             results,
+            sizes.splits,
             HEAD_CHUNKS=query_heads // chunk_heads,
             CHUNK_HEADS=chunk_heads,
             VALUE_DIM=layout.value_width,
             PADDED_VALUE_DIM=_padded_dim(layout.value_width),
-            STRIPE_KEYS=stripe_tiles * tiling.keys,
             SPLITS=MAX_SPLITS,
         )
     return results
@@ -105,13 +104,12 @@ def _padded_dim(dim: int) -> int:
     return max(16, 1 << (dim - 1).bit_length())
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["max_splits"])
 def _attend(
     queries_ptr: tl.tensor,
     kv_cache_ptr: tl.tensor,
     scales_ptr: tl.tensor,
-    counts_ptr: tl.tensor,
-    tiles_ptr: tl.tensor,
+    programs_ptr: tl.tensor,
     tables_ptr: tl.tensor,
     prefix_lens_ptr: tl.tensor,
     masks_ptr: tl.tensor,
@@ -121,6 +119,7 @@ def _attend(
     results_ptr: tl.tensor,
     partial_results_ptr: tl.tensor,
     partial_lse_ptr: tl.tensor,
+    max_splits: tl.tensor,
     scale: tl.tensor,
     KV_HEADS: tl.constexpr,
     GQA_GROUP: tl.constexpr,
@@ -135,18 +134,23 @@ def _attend(
     STRIPE: tl.constexpr,
     BY_POSITION: tl.constexpr,
 ) -> None:
-    splits = tl.load(counts_ptr + 1)
-    tile, split, kv_head = tl.program_id(0) // splits, tl.program_id(0) % splits, tl.program_id(1)
-    if tile >= tl.load(counts_ptr):
+    program_ptr, kv_head = programs_ptr + WORDS * tl.program_id(0), tl.program_id(1)
+    first, last = tl.load(program_ptr), tl.load(program_ptr + 1) - 1
+    if first > last:
         return
-    first = tl.load(tiles_ptr + 3 * tile)
-    last = tl.minimum(first + QUERIES, tl.load(tiles_ptr + 3 * tile + 1)) - 1
-    table_ptr = tables_ptr + tl.load(tiles_ptr + 3 * tile + 2)
+    table_ptr, split, splits = (
+        tables_ptr + tl.load(program_ptr + 2),
+        tl.load(program_ptr + 3),
+        tl.load(program_ptr + 4),
+    )
+    # The context is taken to be only the part of it that this program shares in.
+    skipped, stop = tl.load(program_ptr + 5), tl.load(program_ptr + 6)
 
     # A tile that is not full is padded by repeating its last query.
     rows, places = _locate(tl.minimum(first + tl.arange(0, QUERIES), last), kv_head, KV_HEADS, GQA_GROUP)
-    prefix_lens = tl.load(prefix_lens_ptr + rows)
-    masks, ends = tl.load(masks_ptr + rows), tl.load(ends_ptr + rows)
+    prefix_lens = tl.minimum(tl.load(prefix_lens_ptr + rows), stop) - skipped
+    ends = tl.minimum(tl.load(ends_ptr + rows), stop) - skipped
+    masks = tl.where(prefix_lens < ends, tl.load(masks_ptr + rows), 0)
     end = tl.max(ends)
     unmasked_tiles = _own_tiles(tl.min(prefix_lens) // KEYS, split, splits, STRIPE)
     all_tiles = _own_tiles(tl.cdiv(end, KEYS), split, splits, STRIPE)
@@ -173,7 +177,8 @@ def _attend(
     if sinks_ptr is not None:
         # A sink is a first key with no value, which only the first split sees.
         sinks = tl.load(sinks_ptr + places % (KV_HEADS * GQA_GROUP)) * LOG2_E
-        highest, total = tl.where(split == 0, sinks, highest), tl.where(split == 0, 1.0, total)
+        is_first = (split == 0) & (skipped == 0)
+        highest, total = tl.where(is_first, sinks, highest), tl.where(is_first, 1.0, total)
 
     # These tiles lie within every query's prefix, so they need no mask but a window's.
     for index in range(skipped_tiles, unmasked_tiles):
@@ -223,18 +228,19 @@ def _attend(
             )
 
     # The volatile load stops the compiler from computing the stores' addresses early and spilling them.
-    query_ids = tl.load(tiles_ptr + 3 * tile, volatile=True) + tl.arange(0, QUERIES)
+    query_ids = tl.load(program_ptr, volatile=True) + tl.arange(0, QUERIES)
+    partial = tl.load(program_ptr + 7)
     is_real = query_ids <= last
     rows, places = _locate(query_ids, kv_head, KV_HEADS, GQA_GROUP)
     total = tl.where(total == 0, 1.0, total)
     means = sums / total[:, None]
     columns = tl.arange(0, PADDED_VALUE_DIM)[None, :]
-    if splits == 1:
+    if partial < 0:
         is_stored = is_real[:, None] & (columns < VALUE_DIM)
         tl.store(results_ptr + places[:, None] * VALUE_DIM + columns, means, is_stored)
     else:
-        partials = places * splits + split
-        is_reached = split * STRIPE * KEYS < tl.load(ends_ptr + rows, is_real, 0)
+        partials = places * max_splits + partial
+        is_reached = skipped + split * STRIPE * KEYS < tl.load(ends_ptr + rows, is_real, 0)
         tl.store(partial_lse_ptr + partials, highest + tl.log2(total), is_reached)
         is_stored = is_reached[:, None] & (columns < VALUE_DIM)
         tl.store(partial_results_ptr + partials[:, None] * VALUE_DIM + columns, means, is_stored)
@@ -341,29 +347,28 @@ def _offsets_at(positions: tl.tensor, prefix_len: tl.tensor, mask: tl.tensor) ->
     return in_prefix + tl.sum((reached[None, :] <= positions[:, None]).to(tl.int32), 1)
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["max_splits"])
 def _combine(
     partial_results_ptr: tl.tensor,
     partial_lse_ptr: tl.tensor,
     counts_ptr: tl.tensor,
-    ends_ptr: tl.tensor,
     results_ptr: tl.tensor,
+    max_splits: tl.tensor,
     HEAD_CHUNKS: tl.constexpr,
     CHUNK_HEADS: tl.constexpr,
     VALUE_DIM: tl.constexpr,
     PADDED_VALUE_DIM: tl.constexpr,
-    STRIPE_KEYS: tl.constexpr,
     SPLITS: tl.constexpr,
 ) -> None:
     """Merge the partial results of the splits that a row's context reaches, weighted by their log-sum-exp."""
-    row, splits = tl.program_id(0), tl.load(counts_ptr + 1)
-    reached = tl.minimum(splits, tl.cdiv(tl.load(ends_ptr + row), STRIPE_KEYS))
-    if (splits == 1) | (reached == 0):
+    row = tl.program_id(0)
+    reached = tl.load(counts_ptr + row)
+    if reached == 0:
         return
     is_reached, columns = tl.arange(0, SPLITS) < reached, tl.arange(0, PADDED_VALUE_DIM)
     for member in tl.static_range(CHUNK_HEADS):
         place = (row.to(tl.int64) * HEAD_CHUNKS + tl.program_id(1)) * CHUNK_HEADS + member
-        partials = place * splits + tl.arange(0, SPLITS)
+        partials = place * max_splits + tl.arange(0, SPLITS)
         lse = tl.load(partial_lse_ptr + partials, is_reached, INITIAL_MAX)
         weights = tl.exp2(lse - tl.max(lse))
         means = _load_rows(partial_results_ptr, partials * VALUE_DIM, is_reached, VALUE_DIM, PADDED_VALUE_DIM)

@@ -18,17 +18,16 @@ from draftline_kernels.recurrent import NONE, StateLayout
 from draftline_kernels.step import Step
 from draftline_kernels.triton import sampling
 from draftline_kernels.triton.attention import has_wide_heads
-from draftline_kernels.triton.inputs import MAX_SPLITS, Tiling
 from draftline_kernels.triton.kv_cache import TritonKvCache
 from draftline_kernels.triton.logprobs import logprobs_on_device
 from draftline_kernels.triton.matrix import Matrix
 from draftline_kernels.triton.recurrent import TritonStates
 from draftline_kernels.triton.runner import Runner
+from draftline_kernels.triton.tiling import MAX_SPLITS, Tiling
 from draftline_kernels.triton.transfers import Downloads, upload
+from draftline_kernels.triton.tuning import current_tuning
 
 OLDEST_GPU = (8, 0)
-SHARED_OPERANDS = (9, 10)  # Hopper and Blackwell, whose matmuls read operands from shared memory.
-PROGRAMS_PER_MULTIPROCESSOR = 4
 TILE_QUERIES = 64
 WIDE_TILE_QUERIES = 16  # Fewer, since MLA's and Gemma's queries need up to four times as many accumulators.
 MAX_TILE_ELEMENTS = 20_000  # Of keys and values, so that their stages fit in shared memory.
@@ -112,9 +111,12 @@ class TritonBackend(Backend):
         return self.dtype.itemsize
 
     def working_bytes_for(self, layout: CacheLayout) -> int:
-        """Attention keeps a partial result for each split. With MLA's large value_dim, these add up."""
+        """Attention keeps a partial result for each split. With MLA's large value_dim, these add up.
+
+        The graphs have one set of them, and an eager step may need as many.
+        """
         partials = GRAPH_ROWS[-1] * MAX_SPLITS * layout.heads * layout.group * layout.value_width * 4
-        return 0 if self.is_interpreted else partials * (3 if self.deterministic else 1)
+        return 0 if self.is_interpreted else partials * 2
 
     def free_memory(self) -> int:
         if self.device.type != "cuda":
@@ -161,7 +163,7 @@ class TritonBackend(Backend):
         with _while_loading():
             logprobs_on_device(torch.zeros(1, 1, device=self.device), self.indices([0]), 1)  # Warm-up.
             caches = [cache, window_cache] if window_cache else [cache]
-            tilings = [self._tiling(each.layout) for each in caches]
+            tilings = [self._tiling(each.layout, each.block_size) for each in caches]
             return Runner(forward, caches, states, self.graph_rows, tilings)
 
     def sample(self, logits: Tensor, draws: Sequence[Draw], ranks: int) -> Ranking:
@@ -192,29 +194,31 @@ class TritonBackend(Backend):
     def indices(self, values: Sequence[int] | NDArray[np.integer]) -> Tensor:
         return upload(np.array(values, np.int64), self.device)
 
+    def mark(self) -> Callable[[], bool]:
+        if self.device.type != "cuda":
+            return super().mark()
+        is_done: Callable[[], bool] = torch.cuda.default_stream(self.device).record_event().query
+        return is_done
+
     def wait(self) -> None:
         self.downloads.wait()
 
-    def _tiling(self, layout: CacheLayout) -> Tiling:
-        programs = INTERPRETED_PROGRAMS
+    def _tiling(self, layout: CacheLayout, block_size: int) -> Tiling:
+        programs, tuning = INTERPRETED_PROGRAMS, current_tuning()
         if self.device.type == "cuda":
             multiprocessors = torch.cuda.get_device_properties(self.device).multi_processor_count
-            programs = PROGRAMS_PER_MULTIPROCESSOR * multiprocessors
-        # A tile of 64 keys fits in registers only if matmul operands stay in shared memory, and only
-        # without deterministic mode's gathers.
-        fits_64_keys = not self.deterministic and (self.is_interpreted or _architecture() in SHARED_OPERANDS)
-        queries, keys = (
-            (WIDE_TILE_QUERIES, 32) if has_wide_heads(layout) else (TILE_QUERIES, 64 if fits_64_keys else 32)
-        )
+            programs = tuning.programs_per_multiprocessor * multiprocessors
+        queries, keys, stages = TILE_QUERIES, tuning.attention_keys, tuning.attention_stages
+        if has_wide_heads(layout):
+            queries, keys, stages = WIDE_TILE_QUERIES, 32, 3
+        elif self.deterministic:
+            keys, stages = 32, 5  # Its gathers take registers too.
         if layout.head_width > MAX_TILE_ELEMENTS // keys:
             keys //= 2
+        programs = max(1, programs // layout.heads)
         return Tiling(
-            layout.group, queries, keys, programs // layout.heads, self.deterministic, layout.window
+            layout.group, queries, keys, stages, programs, block_size, self.deterministic, layout.window
         )
-
-
-def _architecture() -> int:
-    return int(triton.runtime.driver.active.get_current_target().arch) // 10
 
 
 @contextmanager

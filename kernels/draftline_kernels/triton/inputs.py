@@ -8,37 +8,11 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from draftline_kernels.step import MASK_BITS, Step
+from draftline_kernels.triton.tiling import PROGRAM_WORDS, Tiling
 from draftline_kernels.triton.transfers import staged
 
 NO_SLOT = -1
-MAX_SPLITS = 16
-DETERMINISTIC_SPLITS = 8
 ALIGNMENT = 4  # In int32 words. Triton recompiles a kernel for a pointer that is not aligned to 16 bytes.
-
-
-@dataclass(frozen=True, slots=True)
-class Tiling:
-    """How attention is divided among programs.
-
-    A query is one row and one head of a GQA group. A tile is some of one request's queries, for one KV
-    head. Each tile's context is divided among `splits` programs.
-    """
-
-    gqa_group: int
-    queries: int  # Queries in a tile.
-    keys: int  # Keys that a tile reads at a time.
-    wanted_programs: int  # Programs for each KV head that it takes to fill the device.
-    deterministic: bool
-    window: int = 0
-
-    def splits(self, tiles: int) -> int:
-        if self.deterministic:
-            return DETERMINISTIC_SPLITS
-        return max(1, min(MAX_SPLITS, self.wanted_programs // max(1, tiles)))
-
-    def tile_counts(self, step: Step) -> NDArray[np.int32]:
-        counts: NDArray[np.int32] = -(-np.diff(step.row_starts) * self.gqa_group // self.queries)
-        return counts
 
 
 @dataclass(frozen=True, slots=True)
@@ -47,28 +21,28 @@ class LaunchSizes:
 
     rows: int
     outputs: int
-    tiles: int
     programs: int
-    splits: int
+    splits: int  # The most partial results that a row may have.
 
     @classmethod
     def for_step(cls, step: Step, tiling: Tiling) -> "LaunchSizes":
-        tiles = int(tiling.tile_counts(step).sum())
-        splits = tiling.splits(tiles)
-        return cls(len(step.token_ids), len(step.output_rows), tiles, tiles * splits, splits)
+        programs, partials = tiling.divide(step, *_reach(step, tiling)[::2])
+        return cls(len(step.token_ids), len(step.output_rows), len(programs), 1 + int(partials.max()))
 
     @classmethod
     def for_any_step(cls, rows: int, tiling: Tiling) -> "LaunchSizes":
         """Sizes that fit any step of `rows` rows, however they divide among requests."""
-        tiles = rows * -(-tiling.gqa_group // tiling.queries)
-        programs = max(count * tiling.splits(count) for count in range(1, tiles + 1))
-        return cls(rows, rows, tiles, programs, tiling.splits(1))
+        return cls(rows, rows, tiling.max_programs(rows), tiling.max_splits)
 
     def fields(self) -> tuple[dict[str, slice], int]:
         """Where each array lies in the buffer, and where the block tables start."""
-        sizes = {"counts": 2, "masks": 2 * self.rows, "output_rows": self.outputs, "tiles": 3 * self.tiles}
+        sizes = {
+            "masks": 2 * self.rows,
+            "output_rows": self.outputs,
+            "programs": PROGRAM_WORDS * self.programs,
+        }
         sizes |= dict.fromkeys(
-            ("token_ids", "positions", "slots", "prefix_lens", "starts", "ends"), self.rows
+            ("token_ids", "positions", "slots", "prefix_lens", "starts", "ends", "partials"), self.rows
         )
         fields, start = {}, 0
         for name, size in sizes.items():
@@ -89,7 +63,6 @@ class Inputs:
         self._buffer = buffer
         self._fields, self._tables_start = sizes.fields()
         views = {name: buffer[place] for name, place in self._fields.items()}
-        self.counts = views["counts"]  # The number of tiles, then the number of splits.
         self.token_ids = views["token_ids"]
         self.positions = views["positions"]
         self.slots = views["slots"]
@@ -98,15 +71,14 @@ class Inputs:
         self.starts = views["starts"]  # Where each row's sliding window starts in its context.
         self.ends = views["ends"]  # Where each row's attention stops in its context.
         self.output_rows = views["output_rows"]
-        # Three words for each tile: its first query, the end of its request's queries, its table's start.
-        self.tiles = views["tiles"]
+        self.partials = views["partials"]  # How many results of each row are to be combined.
+        self.programs = views["programs"]  # Those that pad them have no queries.
         self.block_tables = buffer[self._tables_start :]
 
     def load(self, step: Step | None) -> None:
         """Copy a step in, with one transfer. With `None`, every row is padding."""
         words = np.zeros(self._tables_start + (step.block_tables.size if step else 0), np.int32)
         words[self._fields["slots"]] = NO_SLOT
-        words[self._fields["counts"]] = 0, 1  # Attention divides by the splits, even with no tile.
         if step:
             for name, values in self._arrays(step).items():
                 words[self._fields[name]][: len(values)] = values
@@ -117,16 +89,9 @@ class Inputs:
             torch.clamp(step.device_tokens, min=0, out=self.token_ids[: len(step.token_ids)])
 
     def _arrays(self, step: Step) -> dict[str, NDArray[np.integer]]:
-        # Move each mask's run of low set bits into the prefix. A chain of nodes then needs no mask.
-        joined = np.bitwise_count(step.masks & ~(step.masks + 1))
-        prefix_lens, masks = step.visible + joined, step.masks >> joined
-        if self.tiling.deterministic:
-            ends = prefix_lens + np.bitwise_count(masks)
-        else:
-            ends = np.where(masks, np.repeat(step.lengths, np.diff(step.row_starts)), prefix_lens)
-        tiles = self._tiles(step)
+        prefix_lens, masks, ends = _reach(step, self.tiling)
+        programs, partials = self.tiling.divide(step, prefix_lens, ends)
         return {
-            "counts": np.array([len(tiles), self.tiling.splits(len(tiles))]),
             "token_ids": step.token_ids,
             "positions": step.positions,
             "slots": step.slots,
@@ -135,7 +100,8 @@ class Inputs:
             "starts": self._starts(prefix_lens, masks),
             "ends": ends,
             "output_rows": step.output_rows,
-            "tiles": tiles.ravel(),
+            "partials": partials,
+            "programs": programs.ravel(),
         }
 
     def _starts(self, prefix_lens: NDArray[np.integer], masks: NDArray[np.integer]) -> NDArray[np.integer]:
@@ -151,11 +117,16 @@ class Inputs:
                 starts[row] = prefix_lens[row] + nodes[starts[row] - prefix_lens[row]]
         return starts
 
-    def _tiles(self, step: Step) -> NDArray[np.integer]:
-        counts = self.tiling.tile_counts(step)
-        requests = np.repeat(np.arange(len(counts)), counts)
-        # Reverse order: a prefill's last tile has the most to read, so it should start first.
-        indices = np.cumsum(counts)[requests] - 1 - np.arange(len(requests))
-        starts = step.row_starts * self.tiling.gqa_group
-        firsts = starts[requests] + indices * self.tiling.queries
-        return np.stack([firsts, starts[requests + 1], requests * step.block_tables.shape[1]], axis=1)
+
+def _reach(step: Step, tiling: Tiling) -> tuple[NDArray[np.integer], ...]:
+    """Each row's prefix length, its mask, and where its attention stops."""
+    if step.masks.max() <= 1:
+        ends = step.visible + (step.masks != 0)
+        return ends, np.zeros_like(step.masks), ends
+    # Move each mask's run of low set bits into the prefix. A chain of nodes then needs no mask.
+    joined = np.bitwise_count(step.masks & ~(step.masks + 1))
+    prefix_lens, masks = step.visible + joined, step.masks >> joined
+    if tiling.deterministic:
+        return prefix_lens, masks, prefix_lens + np.bitwise_count(masks)
+    lengths = step.lengths.repeat(step.row_starts[1:] - step.row_starts[:-1])
+    return prefix_lens, masks, np.where(masks, lengths, prefix_lens)

@@ -28,15 +28,18 @@ class Matrix:
 
     A quantized weight is padded to an even number of subgroups. At 4 bits each pair of subgroups shares its
     bytes, with the first one in the low nibbles.
+
+    A table of 16-bit numbers has two groups in each int32, the first in the low half: the compiler prefetches
+    nothing that is narrower than four bytes.
     """
 
     values: Tensor  # [outputs, inputs], or bytes of levels or FP8 codes.
     inputs: int
     bits: int = 16
     group: int = 0
-    scales: Tensor | None = None  # [groups, outputs]
-    zero_points: Tensor | None = None  # [groups, outputs]
-    subscales: Tensor | None = None  # int16 [subgroups, outputs]: the step in the low byte, then the base.
+    scales: Tensor | None = None  # [groups, outputs] in fp16, or in fp32 for FP8.
+    zero_points: Tensor | None = None  # [groups, outputs] in fp16.
+    subscales: Tensor | None = None  # [subgroups, outputs]: the step in the low byte, then the base.
     is_fp8: bool = False
     is_fp4: bool = False
     count: int = 1  # Weights in the stack. They are concatenated along the outputs.
@@ -58,7 +61,10 @@ class Matrix:
 
         def table(values: Tensor) -> Tensor:
             """With one more group for the padding, where there is any."""
-            return functional.pad(values.to(device), (0, min(1, -inputs % (2 * SUBGROUP)))).T.contiguous()
+            values = functional.pad(values.to(device), (0, min(1, -inputs % (2 * SUBGROUP))))
+            if values.itemsize == 2:
+                values = functional.pad(values, (0, values.shape[1] % 2)).contiguous().view(torch.int32)
+            return values.T.contiguous()
 
         quantize = quantize_8_bits if bits == 8 else quantize_4_bits
         match quantize(weight.to(device)) if isinstance(weight, Tensor) else weight:
@@ -97,17 +103,16 @@ class Matrix:
         if self.scales is None:
             return levels.float()
 
-        def by_input(table: Tensor, group: int) -> Tensor:
-            return (
-                table.index_select(1, indices).T[..., None].expand(-1, -1, group).flatten(1)[:, : self.inputs]
-            )
+        def by_input(pairs: Tensor, group: int, dtype: torch.dtype = torch.float16) -> Tensor:
+            by_group = pairs.T.index_select(0, indices).contiguous().view(dtype)
+            return by_group[..., None].expand(-1, -1, group).flatten(1)[:, : self.inputs]
 
         if self.bits == 4:
             pairs = levels.unflatten(1, (-1, SUBGROUP))
             levels = torch.stack([pairs & 15, pairs >> 4], dim=2).flatten(1)
         levels = levels[:, : self.inputs]
         if self.subscales is not None:
-            subscales = by_input(self.subscales, SUBGROUP)
+            subscales = by_input(self.subscales, SUBGROUP, torch.int16)
             levels = levels * (subscales & 255) + (subscales >> 8 & 255)
         if self.is_fp4:
             return (fp4_values(levels) * by_input(self.scales, self.group)).contiguous()

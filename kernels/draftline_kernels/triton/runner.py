@@ -11,15 +11,17 @@ from torch import Tensor
 from draftline_kernels.ops import Ops
 from draftline_kernels.step import Step
 from draftline_kernels.triton.attention import has_wide_heads
-from draftline_kernels.triton.inputs import Inputs, LaunchSizes, Tiling
+from draftline_kernels.triton.inputs import Inputs, LaunchSizes
 from draftline_kernels.triton.kv_cache import TritonKvCache
-from draftline_kernels.triton.matmul import MAX_NARROW_ROWS
+from draftline_kernels.triton.matmul import MAX_FEW_ROWS, MAX_SOME_ROWS
 from draftline_kernels.triton.ops import TritonOps
 from draftline_kernels.triton.recurrent import StateInputs, TritonStates
+from draftline_kernels.triton.tiling import Tiling
 
 PREFILL_TILE_QUERIES = 128
 # Block table entries reserved for each row of the largest graph. A step's requests share the total.
 MAX_TABLE_BLOCKS = 2048
+WARM_UP_ROWS = (1, MAX_FEW_ROWS + 1, 2048)  # The last gives even each of many experts over 16 rows.
 
 
 class Runner:
@@ -44,8 +46,8 @@ class Runner:
         self._eager_tilings = list(map(_eager_tiling, tilings, kv_caches))
 
         # Warm up with a step of padding for each matmul tile shape. The interpreter compiles nothing.
-        for rows in (1,) if self._device.type == "cpu" else (1, MAX_NARROW_ROWS + 1):
-            sizes = LaunchSizes(rows, outputs=rows, tiles=1, programs=1, splits=2)
+        for rows in (1,) if self._device.type == "cpu" else WARM_UP_ROWS:
+            sizes = LaunchSizes(rows, outputs=min(rows, MAX_SOME_ROWS + 1), programs=1, splits=2)
             logits = self._run(
                 [Inputs(self._buffer(sizes, 1), sizes, each) for each in self._eager_tilings], None
             )

@@ -15,7 +15,7 @@ from typing import NoReturn
 
 from draftline_engine import Ending, EngineSettings, InvalidRequest, Stats, Update
 from draftline_server.errors import Fatal, ModelFault, Unavailable
-from draftline_server.worker.messages import HEADER, Add, Loaded, Logged, Propose, Stepped, frame
+from draftline_server.worker.messages import HEADER, Add, Leave, Loaded, Logged, Propose, Stepped, frame
 from draftline_server.worker.outbox import Outbox
 
 EXIT_SECONDS = 2  # How long to wait for a killed engine to be gone. A lost mount can hold it for ever.
@@ -116,6 +116,12 @@ class EngineClient:
             for request_id in request_ids:
                 if self._open.pop(request_id, None):
                     self._outbox.cancel(request_id)
+
+    async def dismiss_ranks(self) -> None:
+        """Otherwise those that torchrun started would take the engine's end for a crash."""
+        self._write(frame(Leave()))
+        with suppress(TimeoutError):
+            await asyncio.wait_for(_exit_status(self._process), EXIT_SECONDS)
 
     def close(self, reason: str) -> None:
         """End every request as unavailable, and take no more."""

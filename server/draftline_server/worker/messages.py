@@ -28,6 +28,11 @@ class Cancel:
     pass
 
 
+@dataclass(frozen=True, slots=True)
+class Leave:
+    """The server's last message, if it has drained and there are other ranks to dismiss."""
+
+
 # After the settings, the server sends commands, each beside the id of its request.
 Command = Add | Propose | Cancel
 

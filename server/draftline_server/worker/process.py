@@ -3,12 +3,13 @@
 import gc
 import importlib
 import logging
+import os
 import queue
 import signal
 import sys
 from collections.abc import Callable
 from contextlib import suppress
-from typing import Any
+from typing import Any, NoReturn
 
 from draftline_engine import LoadError, Update
 from draftline_engine.core import EngineCore
@@ -16,7 +17,7 @@ from draftline_engine.loading import load_core
 from draftline_server.errors import Fatal
 from draftline_server.worker.command_handler import CommandHandler
 from draftline_server.worker.connection import Connection, LogForwarder
-from draftline_server.worker.messages import Loaded, Stepped
+from draftline_server.worker.messages import Leave, Loaded, Stepped
 from draftline_server.worker.reporter import Reporter
 
 IDLE_SECONDS = 1  # The engine frees its working memory after this long without a command.
@@ -28,7 +29,7 @@ def main(descriptor: int) -> None:
     for stop in (signal.SIGINT, signal.SIGTERM):
         signal.signal(stop, signal.SIG_IGN)
     inbox: queue.SimpleQueue[Any] = queue.SimpleQueue()
-    server = Connection(descriptor, inbox.put)
+    server = Connection(descriptor, lambda message: _leave() if message == Leave() else inbox.put(message))
 
     _import_libraries()
     try:
@@ -83,6 +84,13 @@ def _wait_for_command(
             return inbox.get(timeout=seconds)
         chore()
     return inbox.get()
+
+
+def _leave() -> NoReturn:
+    from draftline_engine.parallel.launch import dismiss_ranks
+
+    dismiss_ranks()
+    os._exit(0)
 
 
 def _import_libraries() -> None:

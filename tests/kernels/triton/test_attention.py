@@ -1,20 +1,27 @@
 """Rotary, the cache write and attention, against the reference, over a pool that starts full of NaN."""
 
+import random
 from itertools import product
 
+import numpy as np
 import pytest
 import torch
 
+from draftline_engine.kv_cache.block_pool import BlockPool
 from draftline_engine.kv_cache.block_table import BlockTable
-from draftline_engine.runner.forward_batch import Span
+from draftline_engine.runner.forward_batch import Span, build_step
 from draftline_engine.tree import Candidates, Tree
+from draftline_kernels.triton.tiling import Tiling
+from gpu.spans import span_after
 from support.gpu import HAS_GPU, assert_near_reference, every_mode, triton_backend
 from support.operations import (
     NAN_TOKEN,
     RAGGED,
     assert_nodes_equal_prompt_tokens,
     attention_model,
+    random_tree,
     run_ragged,
+    tokens,
 )
 
 SHAPES = [
@@ -43,6 +50,40 @@ def test_prompts_decodes_and_trees_in_one_batch(index):
 def test_a_long_context_is_split_among_programs_in_a_padded_step(fp16, deterministic):
     backend = triton_backend(fp16, deterministic)
     assert_attends(backend, SMALL | {"slots": 700}, [(575, 0, 9), (63, 0, 2)])
+
+
+@pytest.mark.parametrize("graph_rows", [[], [32]], ids=["eager", "graph"])
+def test_neighbours_read_a_shared_prefix_together(graph_rows):
+    def run(backend):
+        model, spans = attention_model(backend, **SMALL, has_sinks=True, slots=700), []
+        text = tokens(330)
+        for length, nodes in [(330, 5), (20, 1), (290, 1), (300, 7), (270, 0)]:
+            table = model.new_table("")
+            table.start_from(table.find_prefix(text[:length]))
+            table.reserve(length + nodes)
+            if length == len(text):
+                model.forward([Span(table, text[:-1])])
+                table.advance(text, length - 1)
+            tree = random_tree(random.Random(0), nodes) if nodes else None
+            spans.append(Span(table, text[table.num_computed_tokens : length], tree, scored=not nodes))
+        steps.append(build_step(spans))
+        return model.forward(spans).cpu()
+
+    steps = []
+    assert_near_reference(triton_backend(graph_rows=graph_rows), run)
+    tiling = Tiling(3, 64, 64, 3, 8, SMALL["block_size"], deterministic=False)
+    programs, _ = tiling.divide(
+        steps[0], steps[0].visible, steps[0].lengths.repeat(np.diff(steps[0].row_starts))
+    )
+    assert {(start, stop) for *_, start, stop, _ in programs.tolist()} >= {(0, 266), (266, 291), (0, 335)}
+
+
+def test_a_long_request_among_short_ones_gets_programs_by_its_length():
+    pool, tiling = BlockPool(4200, 16), Tiling(4, 64, 64, 3, 66, 16, deterministic=False)
+    step = build_step([span_after(pool, length - 1, 0, 1) for length in [32768, *[512] * 63]])
+    programs, _ = tiling.divide(step, step.lengths, step.lengths)
+    assert len(programs) <= tiling.max_programs(64)
+    assert (programs[:, 6] / programs[:, 4]).max() <= 1.1 * step.lengths.mean()
 
 
 @every_mode

@@ -31,3 +31,5 @@ def test_every_kernel_compiles_while_warming_up_and_fits_with_no_spill(capabilit
     assert [entry for entry in report if entry["spilled"]] == []
     assert [entry for entry in report if entry["shared"] > SHARED_BYTES[capability]] == []
     assert [entry for entry in report if entry["late"]] == []
+    products = [entry for entry in report if entry["kernel"] == "_matmul"]
+    assert [entry for entry in products if entry["waiting loads"] or entry["prefetches"] < 2] == []

@@ -1,5 +1,7 @@
 """Norms, the activation, the matrix product, slot copies and sampling, each against the reference."""
 
+import math
+
 import pytest
 import torch
 
@@ -112,7 +114,7 @@ def test_a_deterministic_product_gives_a_row_the_same_bits_among_any_others(fp16
     backend = triton_backend(fp16, deterministic=True, bits=bits)
     forward = linear(backend, *(4096, 1000) if HAS_GPU else (250, 40))
     whole = run_rows(backend, forward, tokens(300))
-    for rows in (1, 5, 65, 129):
+    for rows in (1, 17, 65, 129):
         assert torch.equal(run_rows(backend, forward, tokens(rows)), whole[:rows])
 
 
@@ -152,3 +154,21 @@ def test_broken_logits_give_no_token_and_leave_other_rows_alone(draw):
     logits = torch.arange(40.0, device=backend.device).repeat(4, 1)
     logits[0, 3], logits[1, 37], logits[2], logits[3, :35] = torch.nan, torch.inf, -torch.inf, -torch.inf
     assert backend.sample(logits, [draw] * 4, 1).token_ids == [[NO_TOKEN], [NO_TOKEN], [NO_TOKEN], [39]]
+
+
+def test_logprobs_match_the_reference_and_do_not_depend_on_the_batch():
+    logits, chosen, tops = (
+        weights(4, 9001) * 3 + torch.arange(9001) / 1e6,
+        [7, 8, 9000, 0],
+        {0: 3, 2: 0, 3: 1},
+    )
+    logits[3, 5] = torch.nan
+    backend, reference = triton_backend(), create_backend("reference")
+    ours, theirs = (
+        each.logprobs(each.constant(logits), tops, each.indices(chosen)) for each in (backend, reference)
+    )
+    for row in (0, 2):
+        assert ours(row)[0] == pytest.approx(theirs(row)[0], abs=1e-5)
+        assert dict(ours(row)[1]) == pytest.approx(dict(theirs(row)[1]), abs=1e-5)
+    assert (math.isnan(ours(3)[0]), ours(3)[1]) == (True, [])
+    assert backend.logprobs(backend.constant(logits[2:3]), {0: 0}, backend.indices([9000]))(0) == ours(2)

@@ -4,12 +4,14 @@ import re
 import shutil
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import grpc
 import psutil
 import pytest
 
 from draftline_engine import EngineSettings
+from draftline_engine.parallel.watchdog import DeviceWatch
 from draftline_engine.startup.planning import plan
 from support.architectures import store_as_fp8, write_predicting_qwen
 from support.backends import INSTRUCTION_SETS
@@ -41,6 +43,11 @@ def assert_matches_one_rank(server, model, prompt, **sampling):
     for chunk, token in zip(plain, alone.tokens, strict=True):
         expected = [logprob for _, logprob in token.logprobs.top]
         assert [entry.logprob for entry in chunk.top_logprobs] == pytest.approx(expected, abs=0.1)
+
+
+def torchrun():
+    command = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--no-python"]
+    return [*command, "--master-addr=127.0.0.1", f"--master-port={free_ports(1)[0]}"]
 
 
 def native_bytes(process):
@@ -113,11 +120,8 @@ def test_ranks_keep_a_hybrids_states_in_step_and_on_disk(tmp_path):
 @pytest.mark.rehearsal
 def test_torchrun_starts_the_ranks_and_an_idle_server_notices_one_that_freezes(small):
     model = small("Gemma 3")  # Its windows' tables and copies must reach the other rank too.
-    (port,) = free_ports(1)
-    torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--no-python"]
-    torchrun += ["--master-addr=127.0.0.1", f"--master-port={port}"]
     flags = "--tensor-parallel", 2, "--draft-model", model, "--speculation", "fixed:3"
-    with serving(model, *flags, launcher=torchrun, env={"GLOO_SOCKET_IFNAME": "lo"}) as server:
+    with serving(model, *flags, launcher=torchrun(), env={"GLOO_SOCKET_IFNAME": "lo"}) as server:
         assert_matches_one_rank(server, model, [*range(5, 30)])
         (follower,) = (rank for rank in psutil.Process(server.process.pid).children() if not rank.children())
         first = server.engine_process.parent()
@@ -127,6 +131,29 @@ def test_torchrun_starts_the_ranks_and_an_idle_server_notices_one_that_freezes(s
         finally:
             follower.kill()
         assert server.process.wait() != 0
+
+
+@pytest.mark.rehearsal
+def test_under_torchrun_every_rank_exits_with_0_after_a_drain(tiny):
+    with serving(
+        tiny, "--tensor-parallel", 2, launcher=torchrun(), env={"GLOO_SOCKET_IFNAME": "lo"}
+    ) as server:
+        server.engine_process.parent().terminate()
+        assert server.process.wait() == 0
+
+
+def test_a_device_that_hangs_or_faults_is_noticed():
+    def fail():
+        raise RuntimeError("CUDA error: an illegal memory access was encountered\nSearch for it")
+
+    marks, now = [lambda: True, lambda: False, fail], SimpleNamespace(seconds=0)
+    watch = DeviceWatch(SimpleNamespace(mark=lambda: lambda: marks[0]()), lambda: now.seconds)
+    faults = []
+    for now.seconds, is_next in [(0, False), (100, True), (119, False), (121, True), (122, False)]:
+        faults.append(watch.fault())
+        del marks[:is_next]
+    assert faults[:4] == [None, None, None, "stopped answering"]
+    assert faults[4] == "failed (CUDA error: an illegal memory access was encountered)"
 
 
 def test_a_fault_that_every_rank_finds_gets_one_line(tiny, tmp_path):

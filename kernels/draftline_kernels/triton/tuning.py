@@ -1,0 +1,51 @@
+"""Tile sizes and pipeline stages for each architecture. `make gpu-check ARGS="--only tune"` times others.
+
+No entry has been timed yet. Each is the largest that compiles with no spill, and fits in shared memory.
+"""
+
+from functools import cache
+from typing import NamedTuple
+
+import triton
+
+
+class Tile(NamedTuple):
+    """Of a matrix product. With 64 outputs or more, all tiles use the same tensor core instructions."""
+
+    rows: int
+    outputs: int
+    warps: int
+    stages: int
+
+
+class Tuning(NamedTuple):
+    # With few rows a product waits for memory, so small tiles give more programs and more loads in flight.
+    # With many, large tiles reuse each load more.
+    few_rows: Tile = Tile(16, 64, 4, 8)
+    some_rows: Tile = Tile(64, 64, 4, 5)
+    many_rows: Tile = Tile(128, 128, 8, 3)
+    # 64 fit in registers only if a matmul's operands stay in shared memory.
+    attention_keys: int = 32
+    attention_stages: int = 5
+    programs_per_multiprocessor: int = 4
+    converts_fp8: bool = False  # In one instruction.
+
+
+HOPPER = Tuning(attention_keys=64, attention_stages=3, converts_fp8=True)
+TUNINGS = {
+    89: Tuning(converts_fp8=True),
+    90: HOPPER,
+    100: HOPPER,
+    103: HOPPER,
+    120: Tuning(converts_fp8=True),
+}
+INTERPRETED = HOPPER._replace(converts_fp8=False)
+
+
+def current_tuning() -> Tuning:
+    return INTERPRETED if triton.knobs.runtime.interpret else TUNINGS.get(capability(), Tuning())
+
+
+@cache
+def capability() -> int:
+    return int(triton.runtime.driver.active.get_current_target().arch)
