@@ -1,6 +1,5 @@
 """How much of the time a modelled GPU is busy, under the real engine and the worker's reports."""
 
-import gc
 import random
 import socket
 import statistics
@@ -14,6 +13,7 @@ from draftline_engine import Engine, EngineSettings, Request, SamplingParams
 from draftline_engine.startup.assembly import assemble
 from draftline_engine.startup.memory import ModelSet
 from draftline_server.worker.messages import Stepped, frame
+from draftline_server.worker.process import calm_the_collector
 from draftline_server.worker.reporter import Reporter
 from gpu.models import RandomSource, llama
 from host.device import TARGET_LAYERS, VOCABULARY, ModelledBackend
@@ -45,7 +45,7 @@ def measure(requests: int, speculation: str) -> Result:
         started.update(update.request_id for update in engine.step())
     for _ in range(requests // 2 + STEPS):  # The draft model catches up, and `auto` learns its costs.
         step()
-    gc.freeze()
+    calm_the_collector()
     rounds = []
     for _ in range(ROUNDS):
         start, busy, waits = time.perf_counter(), device.busy_seconds, device.waits

@@ -68,7 +68,7 @@ class EngineCore:
         self._acceptance = speculator.acceptance
         self._states: dict[Hashable, RequestState] = {}
         self._updates: list[Update] = []
-        self._usage = Usage()
+        self._usages = [Usage()]  # They are summed once a step.
         self._preemptions = 0
 
     @property
@@ -179,6 +179,7 @@ class EngineCore:
             self.speculator.learn(work)
         if self._disk:
             self._disk.write()
+        self._total_usage()
         updates, self._updates = self._updates, []
         return updates
 
@@ -187,7 +188,7 @@ class EngineCore:
         pool = max(self.target.pool.with_window_pool, key=lambda each: each.active / each.size)
         running = self._scheduler.running
         # Only a request's last block has empty slots, and that one is never shared.
-        empty_slots = sum(state.table.capacity - state.table.num_computed_tokens for state in running)
+        empty_slots = sum([-state.table.num_computed_tokens % pool.block_size for state in running])
         # The table maker gives way to any request, so its blocks count as free.
         lent = pool.active if self._table_maker and self._table_maker.holds_blocks else 0
         return Stats(
@@ -204,13 +205,17 @@ class EngineCore:
             block_size=pool.block_size,
             disk=self._disk.stats if self._disk else DiskStats(),
             states=self._state_stats(are_lent=bool(lent)),
-            usage=self._usage,
-            offered_by_depth=self._acceptance.offered_by_depth.copy(),
-            accepted_by_depth=self._acceptance.accepted_by_depth.copy(),
+            usage=self._total_usage(),
+            offered_by_depth=self._acceptance.offered_by_depth,
+            accepted_by_depth=self._acceptance.accepted_by_depth,
             accepted_by_drafter=self._acceptance.accepted_by_drafter.copy(),
             preemptions=self._preemptions,
             copies_on_write=self.target.pool.copies_on_write,
         )
+
+    def _total_usage(self) -> Usage:
+        self._usages = [Usage._make(map(sum, zip(*self._usages, strict=True)))]
+        return self._usages[0]
 
     def _state_stats(self, are_lent: bool) -> StateStats:
         if not (pool := self.target.pool.states):
@@ -260,18 +265,11 @@ class EngineCore:
 
     def _draft(self, counts: Mapping[RequestState, int]) -> dict[RequestState, Tree]:
         """A tree for each request whose newest token runs in this step."""
-        ready = [
-            state
-            for state, count in counts.items()
-            if count == state.num_uncomputed_tokens and not state.request.scored_tokens
-        ]
+        ready = [state for state, count in counts.items() if count == state.num_uncomputed_tokens]
+        ready = [state for state in ready if not state.request.scored_tokens]
         # Drafting waits until the first token has gone out.
-        streams = [state for state in ready if state.usage.output_tokens and not state.candidates]
-        plain = Work.of(
-            (n, n == state.num_uncomputed_tokens, state.table.num_computed_tokens + n)
-            for state, n in counts.items()
-        )
-        drafted = self.speculator.draft(streams, plain)
+        streams = [state for state in ready if state.usage.output_tokens and state.candidates is None]
+        drafted = self.speculator.draft(streams, partial(_plain_work, counts))
         trees, spare_nodes = {}, MAX_STEP_NODES
         for state in ready:
             own = drafted.get(state) if state.usage.output_tokens else self.speculator.opening(state)
@@ -324,13 +322,17 @@ class EngineCore:
         state.table.keep_path(root, path[: len(tokens)])
         state.table.commit(state.tokens, root + len(tokens))
 
-        accepted, drafted = sum(token.accepted for token in tokens), len(span.nodes[1:])
-        self._count(state, Usage(0, 0, len(tokens), drafted, accepted, target_steps=1))
+        accepted, drafted = (
+            [token.accepted for token in tokens].count(True),
+            len(tree.tokens) - 1 if tree else 0,
+        )
+        self._count(state, Usage(0, 0, len(tokens), drafted, accepted, 1))
         # A caller's own trees say nothing about our drafter.
-        if span.tree and drafted and not state.candidates:
-            sources = [span.tree.sources[node] for node in path[1 : 1 + accepted]]
-            state.accepted_by_drafter.update(sources)
-            self._acceptance.record(span.tree.depth, sources)
+        if tree and drafted and state.candidates is None:
+            sources = [tree.sources[node] for node in path[1 : 1 + accepted]]
+            for source in sources:
+                state.accepted_by_drafter[source] += 1
+            self._acceptance.record(tree.depth, sources)
         if state.ending:
             self._end(state, tokens)
         elif tokens:
@@ -346,7 +348,7 @@ class EngineCore:
 
     def _count(self, state: RequestState, usage: Usage) -> None:
         state.usage = state.usage.plus(usage)
-        self._usage = self._usage.plus(usage)
+        self._usages.append(usage)
 
     def _answer_proposal(self, state: RequestState, tree: Tree) -> None:
         state.ending = Ending.ANSWERED
@@ -378,6 +380,13 @@ def _fit(state: RequestState, tree: Tree | None, spare_nodes: int) -> Tree:
     return tree
 
 
+def _plain_work(counts: Mapping[RequestState, int]) -> Work:
+    return Work.of(
+        (count, count == state.num_uncomputed_tokens, state.table.num_computed_tokens + count)
+        for state, count in counts.items()
+    )
+
+
 def _place(state: RequestState) -> tuple[bool, array[int]]:
     """Scores go last, so the rows to sample from follow each other. Neighbours read a shared prefix once."""
     return isinstance(state, ScoringState), state.table.blocks
@@ -386,7 +395,7 @@ def _place(state: RequestState) -> tuple[bool, array[int]]:
 def _span(state: RequestState, count: int, tree: Tree | None) -> Span:
     start = state.table.num_computed_tokens
     scored = state.rows_to_score(count) if isinstance(state, ScoringState) else 0
-    return Span(state.table, state.tokens[start : start + count - bool(tree)], tree, scored=scored)
+    return Span(state.table, state.tokens[start : start + count - (tree is not None)], tree, 0, scored)
 
 
 def _logit_rows(spans: Mapping[RequestState, Span]) -> dict[RequestState, slice]:

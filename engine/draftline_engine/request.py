@@ -19,8 +19,9 @@ class Extended:
     """For a released NamedTuple, which must keep its length. Newer data is in attributes beside its items."""
 
     def _replace(self, **changes: Any) -> Any:
-        extras = {name: changes.pop(name, value) for name, value in vars(self).items()}
-        return type(self)(*super()._replace(**changes), **extras)  # type: ignore[misc]  # The tuple has it.
+        named_tuple: Any = super()
+        extras = vars(self) | {name: changes.pop(name) for name in changes.keys() - named_tuple._fields}
+        return type(self)(*named_tuple._replace(**changes), **extras)
 
 
 class _Tool(NamedTuple):

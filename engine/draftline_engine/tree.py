@@ -41,6 +41,8 @@ class Candidates(NamedTuple):
 class Tree:
     """Node 0 is the root, which holds the newest committed token. Parents come before children."""
 
+    __slots__ = ("_children", "depths", "masks", "parents", "probabilities", "sources", "tokens")
+
     def __init__(self, root_token: int) -> None:
         self.tokens = [root_token]
         self.parents = [-1]

@@ -202,11 +202,12 @@ def _check_blocks(pool, tables):
 
 
 def _check_pool(pool, tables, held_by_each):
+    filed = pool.index._filed.keys() | pool.index._unsorted.keys()
     held = Counter(block for blocks in held_by_each for block in blocks)
     assert sorted([*pool._free, *pool._cached, *held]) == list(range(pool.size)), "a block is lost or doubled"
     assert all(pool.references(block) == count for block, count in held.items())
     assert pool.shared == sum(count > 1 for count in held.values())
-    assert pool._cached.keys() <= pool.index._filed.keys() <= pool._cached.keys() | held.keys()
+    assert pool._cached.keys() <= filed <= pool._cached.keys() | held.keys()
     for table, blocks in zip(tables, held_by_each, strict=True):
         assert len(table.blocks) == pool.blocks_for(table.num_computed_tokens), "a tree's blocks were kept"
         unfinished = blocks[-1:] if table.num_computed_tokens % pool.block_size else []

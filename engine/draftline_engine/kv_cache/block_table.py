@@ -131,6 +131,8 @@ class BlockTable:
 
     def keep_path(self, root_offset: int, path: Sequence[int]) -> None:
         """Move a tree's accepted nodes up behind its root."""
+        if not path or path[-1] == len(path) - 1:
+            return
         self.pool.copy_slots(
             (self.slot(root_offset + node), self.slot(root_offset + depth))
             for depth, node in enumerate(path)
@@ -140,7 +142,8 @@ class BlockTable:
     def commit(self, tokens: Sequence[int], length: int) -> None:
         """Advance, and release the blocks that only a tree needed."""
         self.advance(tokens, length)
-        self._shrink(self.pool.blocks_for(length))
+        if len(self.blocks) > (needed := self.pool.blocks_for(length)):
+            self._shrink(needed)
 
     def advance(self, tokens: Sequence[int], length: int) -> None:
         """Note that the first `length` tokens are computed and in place, and offer them for sharing."""

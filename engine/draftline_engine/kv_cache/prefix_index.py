@@ -35,17 +35,25 @@ class PrefixIndex:
     def __init__(self) -> None:
         self._children: dict[bytes, list[tuple[Tokens, int]]] = {}
         self._filed: dict[int, tuple[bytes, Tokens]] = {}
+        self._unsorted: dict[int, tuple[bytes, Tokens]] = {}
 
     def __contains__(self, block: int) -> bool:
-        return block in self._filed
+        return block in self._filed or block in self._unsorted
 
     def file(self, block: int, parent: bytes, tokens: Tokens) -> None:
         """Offer a block whose first slots hold `tokens`, computed and in place."""
-        self.forget(block)
-        self._filed[block] = parent, tokens
-        insort(self._children.setdefault(parent, []), (tokens, block))
+        self._unsorted[block] = parent, tokens
+
+    def sort(self) -> None:
+        """A search does this first. Every step files each request's last block, so it can be done ahead."""
+        while self._unsorted:
+            block, (parent, tokens) = self._unsorted.popitem()
+            self.forget(block)
+            self._filed[block] = parent, tokens
+            insort(self._children.setdefault(parent, []), (tokens, block))
 
     def forget(self, block: int) -> None:
+        self._unsorted.pop(block, None)
         if block not in self._filed:
             return
         parent, tokens = self._filed.pop(block)
@@ -56,6 +64,7 @@ class PrefixIndex:
 
     def longest_match(self, parent: bytes, tokens: Tokens) -> tuple[int, int]:
         """How many of `tokens` one block starts with, and that block."""
+        self.sort()
         siblings = self._children.get(parent, [])
         place = bisect_left(siblings, (tokens, -1))
         neighbours = siblings[max(place - 1, 0) : place + 1]
@@ -63,6 +72,7 @@ class PrefixIndex:
 
     def is_redundant(self, block: int) -> bool:
         """Whether another block starts with all that this one holds."""
+        self.sort()
         parent, tokens = self._filed[block]
         siblings = self._children[parent]
         place = bisect_left(siblings, (tokens, block))

@@ -74,6 +74,7 @@ class ModelRunner:
         self._before_forward(batch)
         logits = self.execute(batch)
         self._after_forward(batch)
+        self.pool.index.sort()  # Now, while an asynchronous device is busy.
         # Checkpoints pad their vocabulary with ids that are no token.
         return logits[:, : self.vocabulary_size]
 

@@ -13,16 +13,23 @@ Handler = Callable[[RequestState], None]
 logger = logging.getLogger(__name__)
 
 
-@contextmanager
-def contained(action: str, state: RequestState, on_failure: Handler) -> Iterator[None]:
+class contained:  # A class, since every request enters it in each step, and a generator is slower.
     """Wraps one request's work. An exception is logged, and `on_failure` deals with the request."""
-    try:
-        yield
-    except BaseException as error:
-        if not _is_fault(error):
-            raise
-        logger.exception("%s failed for request %r", action, state.id)
-        on_failure(state)
+
+    __slots__ = ("_action", "_on_failure", "_state")
+
+    def __init__(self, action: str, state: RequestState, on_failure: Handler) -> None:
+        self._action, self._state, self._on_failure = action, state, on_failure
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, _kind: object, error: BaseException | None, _traceback: object) -> bool:
+        if error is None or not _is_fault(error):
+            return False
+        logger.error("%s failed for request %r", self._action, self._state.id, exc_info=error)
+        self._on_failure(self._state)
+        return True
 
 
 @contextmanager

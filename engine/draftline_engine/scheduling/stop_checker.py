@@ -40,12 +40,17 @@ class StopChecker:
         self._stop_strings = stop_strings
         self._stop_initials = {stop[0] for stop in stop_strings}
         self._stop_tokens = stop_tokens
+        self._is_plain = not stop_strings  # Nothing is ever held back.
         self._reasoning_decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
         self._stripper: TagStripper | None = None
         self._held = ""  # Text that is held back, since it may be the start of a stop string.
 
     def push(self, token: int, guide: Guide | None = None) -> str:
         """The answer's text that is now safe to send. Sets `ending` if this token is the last."""
+        if self._is_plain and not guide and self.remaining > 1 and token not in self._stop_tokens:
+            self.remaining -= 1
+            return self._detokenizer.push(token)
+        self._is_plain = self._is_plain and not guide
         text = self._push(token, guide)
         return text.translate(dict.fromkeys(map(ord, self._stand_ins.values()))) if self._stand_ins else text
 

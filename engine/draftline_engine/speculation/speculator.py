@@ -45,6 +45,7 @@ class Speculator:
         # It never learns, so that a proposal says nothing about other requests.
         self._first_calibration = Calibration(names)
         self._observers = drafters if self.policy.calibrates else fixed_drafters(drafters)
+        self._models = [drafter for drafter in drafters if drafter.runs_model]
         self._is_asynchronous = is_asynchronous
         self._lessons: list[Callable[[], None]] = []
         self._clock = clock
@@ -52,11 +53,13 @@ class Speculator:
         self._drafted_at = 0.0
         self._drafting_seconds = self._observing_seconds = 0.0  # In this step.
 
-    def draft(self, streams: Sequence[RequestState], plain: Work) -> Mapping[RequestState, Tree]:
-        """Trees for some of the streams, in a step that would otherwise be `plain`."""
+    def draft(
+        self, streams: Sequence[RequestState], plain: Callable[[], Work]
+    ) -> Mapping[RequestState, Tree]:
+        """Trees for some of the streams, given the step's work without any."""
         start, self._batches = self._clock(), []
         self.policy.begin_step(plain)
-        streams = () if self.policy.is_resting else streams
+        streams = () if self.policy.is_resting or not self.drafters else streams
         trees = run_isolated("drafting", streams, self._grow, self._give_up, self._forget)
         self._drafted_at = self._clock()
         self._drafting_seconds = self._drafted_at - start
@@ -127,7 +130,7 @@ class Speculator:
             self._defer(lambda: self._calibration.learn(*drafts.outcomes()))
         for state in drafts.states_of_model():
             with contained("settling a draft", state, self._give_up):
-                for drafter in self.drafters:
+                for drafter in self._models:
                     drafter.settle(state)
 
     def _defer(self, lesson: Callable[[], None]) -> None:

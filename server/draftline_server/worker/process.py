@@ -22,6 +22,7 @@ from draftline_server.worker.reporter import Reporter
 
 IDLE_SECONDS = 1  # The engine frees its working memory after this long without a command.
 TABLE_IDLE_SECONDS = 30  # After this long, it works on its draft table.
+YOUNG_OBJECTS = 50_000  # Start a collection. With the default of 700, a large batch has dozens in each step.
 
 
 def main(descriptor: int) -> None:
@@ -38,8 +39,7 @@ def main(descriptor: int) -> None:
     except (LoadError, Fatal) as error:
         server.send(error)
         return
-    # Loaded objects never become garbage, and a collection that walked them would stall a step.
-    gc.freeze()
+    calm_the_collector()
     backend = engine.target.backend
     server.send(Loaded(engine.tokenizer, engine.limits, backend.name, backend.description, engine.stats()))
     # Only from here on: progress and start-up errors belong on standard error.
@@ -84,6 +84,12 @@ def _wait_for_command(
             return inbox.get(timeout=seconds)
         chore()
     return inbox.get()
+
+
+def calm_the_collector() -> None:
+    """Loaded objects never become garbage, and a step's thousands are freed by their reference counts."""
+    gc.freeze()
+    gc.set_threshold(YOUNG_OBJECTS)
 
 
 def _leave() -> NoReturn:

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from itertools import islice
+from itertools import islice, takewhile
+from operator import eq
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -47,18 +48,13 @@ class DraftPass:
     places: dict[int, int] = field(default_factory=dict)  # Where each node of the draft lies in `tree`.
     asked: list[int] = field(default_factory=list)  # The draft's nodes that this pass answers for.
     guesses: list[dict[int, float]] = field(default_factory=list)  # After each node of `tree` that has run.
+    chain: Sequence[int] = ()  # The tokens that ran below the root, if they ran in place of a tree.
 
     def add(self, parent: int, token: int) -> int | None:
         """The parent's child that holds the token, which is added if the limits allow."""
         if len(self.tree) < self.max_nodes and self.tree.depths[parent] < self.max_depth:
             return self.tree.add(parent, token)
         return self.tree.child(parent, token)
-
-    def extend(self, chain: Sequence[int]) -> None:
-        """These tokens have run, one after another below the root."""
-        for parent, token in enumerate(chain):
-            self.tree.add(parent, token)
-        self.guesses = [{}] * len(self.tree)  # They have gone straight to the draft.
 
 
 class DraftModel(Drafter):
@@ -114,7 +110,8 @@ class DraftModel(Drafter):
             ids, values = ranking.result()
             token_ids[: len(ids), place], confidences[: len(ids), place] = ids, values
         for state, firsts in zip(states, token_ids[:, :, 0].tolist(), strict=True):
-            self._passes[state].extend(firsts[: lengths[state] - 1])
+            draft_pass = self._passes[state]
+            draft_pass.chain, draft_pass.guesses = firsts[: lengths[state] - 1], [{}]
         answered = np.array([self._passes[state].asked[0] for state in states], np.int64)
         return Chains(answered, token_ids, confidences, Work.mean(works))
 
@@ -123,7 +120,7 @@ class DraftModel(Drafter):
         if draft_pass := self._passes.pop(state, None):
             table, tokens = self._tables[state], self._read(state)
             # The newest token is left out: its logits are needed.
-            path = self._true_path(draft_pass.tree, tokens[table.num_computed_tokens + 1 : -1])
+            path = self._true_path(draft_pass, tokens[table.num_computed_tokens + 1 : -1])
             table.keep_path(table.num_computed_tokens, path)
             table.commit(tokens, min(table.num_computed_tokens + len(path), len(tokens) - 1))
 
@@ -160,7 +157,9 @@ class DraftModel(Drafter):
             draft_pass = self._passes[drafts.state_at(node)]
             yield from ((node, *guess) for guess in draft_pass.guesses[draft_pass.places[node]].items())
 
-    def _true_path(self, tree: Tree, following: Sequence[int]) -> list[int]:
+    def _true_path(self, draft_pass: DraftPass, following: Sequence[int]) -> Sequence[int]:
+        if len(tree := draft_pass.tree) == 1:
+            return range(1 + sum(takewhile(bool, map(eq, draft_pass.chain, following))))
         return tree.walk([following[depth] if depth < len(following) else NO_TOKEN for depth in tree.depths])
 
     def _run(self, spans: Mapping[RequestState, Span]) -> None:

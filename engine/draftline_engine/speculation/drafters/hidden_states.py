@@ -13,8 +13,8 @@ from draftline_engine.runner.forward_batch import Span
 from draftline_engine.runner.hidden_states import HiddenStateCache, StateBuffers
 from draftline_engine.runner.model_runner import ModelRunner
 from draftline_engine.scheduling.request_state import RequestState
-from draftline_engine.speculation.drafters.draft_model import DraftModel
-from draftline_engine.tree import ROOT, Tree
+from draftline_engine.speculation.drafters.draft_model import DraftModel, DraftPass
+from draftline_engine.tree import ROOT
 
 
 class HiddenStateDrafter(DraftModel):
@@ -94,6 +94,6 @@ class HiddenStateDrafter(DraftModel):
                 self._own_states[indices([*parents.values()])]
             )
 
-    def _true_path(self, tree: Tree, following: Sequence[int]) -> list[int]:
+    def _true_path(self, draft_pass: DraftPass, following: Sequence[int]) -> Sequence[int]:
         """The other nodes are computed again, from the target's states."""
         return [ROOT]

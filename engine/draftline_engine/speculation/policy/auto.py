@@ -90,8 +90,8 @@ class AutoPolicy(SpeculationPolicy):
     def is_resting(self) -> bool:
         return self._balance < 0
 
-    def begin_step(self, plain: Work) -> None:
-        self._plain, self._choice = plain, None
+    def begin_step(self, plain: Callable[[], Work]) -> None:
+        self._plain, self._choice = plain(), None
         for budget in self._budgets:
             budget.invested_seconds = 0.0
 

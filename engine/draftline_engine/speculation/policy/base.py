@@ -1,6 +1,7 @@
 """The interface of a speculation policy."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 
 from draftline_engine.runner.work import Work
 from draftline_engine.scheduling.request_state import RequestState
@@ -31,8 +32,8 @@ class SpeculationPolicy(ABC):
         """In this step no drafter is asked, and none learns."""
         return False
 
-    def begin_step(self, plain: Work) -> None:  # noqa: B027  # Most policies have no use for these three.
-        """`plain` is the step's work without any tree."""
+    def begin_step(self, plain: Callable[[], Work]) -> None:  # noqa: B027  # Few policies use these three.
+        """`plain` gives the step's work without any tree."""
 
     @abstractmethod
     def grow(self, drafts: DraftBatch) -> Ints:
