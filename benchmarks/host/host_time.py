@@ -20,6 +20,7 @@ from host.device import TARGET_LAYERS, VOCABULARY, ModelledBackend
 
 AIMS = {1: 0.9, 32: 0.85, 128: 0.8}  # By the number of requests.
 MODES = {"Speculation off": "off", "Drafts five deep": "fixed:5", "`auto`, with the lookups too": "auto"}
+TOKENS_A_STEP = {"off": 1, "fixed:5": 3, "auto": 2}
 CONTEXT, STEPS, ROUNDS = 1000, 24, 5
 
 
@@ -67,7 +68,7 @@ def _engine(backend: ModelledBackend, requests: int, speculation: str) -> Engine
     target, drafter = (RandomSource(llama(layers, 8, 8, 1, 1, VOCABULARY)) for layers in (TARGET_LAYERS, 1))
     engine = Engine(*assemble(ModelSet(settings, backend, target, None if speculation == "off" else drafter)))
     steps = requests + STEPS + ROUNDS * STEPS // 2
-    length = CONTEXT - steps * (1 if speculation == "off" else 3)
+    length = CONTEXT - steps * TOKENS_A_STEP[speculation]
     for index in range(requests):
         prompt = random.Random(index).choices(range(VOCABULARY), k=length)
         engine.add(

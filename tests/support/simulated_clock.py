@@ -37,6 +37,7 @@ class World:
     skill: float = 1.0
     seconds: float = 0.0
     cold_start: float = 1.0  # How much longer the first pass of each model takes.
+    host_seconds: float = 0.0  # Between two readings of the clock.
     rows: list = field(default_factory=list)  # Of each pass of any model.
     noise: random.Random = field(default_factory=lambda: random.Random(0))
 
@@ -48,22 +49,26 @@ class World:
         drafters = [] if speculation == "off" else [SuffixDrafter(), DraftModel(drafter, 2048)]
         return engine_around(
             target,
-            Speculator(drafters, speculation, lambda: self.seconds, self.machine == "gpu"),
+            Speculator(drafters, speculation, self._read_clock, self.machine == "gpu"),
             max_running,
             256,
         )
 
-    def rate(self, engine, streams, waves, length=64):
+    def _read_clock(self):
+        self.seconds += self.host_seconds
+        return self.seconds
+
+    def rate(self, engine, streams, waves, length=64, prompt=20):
         """Tokens a second, prompts' time included."""
         start = self.seconds
         for _ in range(waves):
             seeds = [self.noise.getrandbits(40) for _ in range(streams)]
-            prompts = [[truth(seed, position) for position in range(20)] for seed in seeds]
+            prompts = [[truth(seed, position) for position in range(prompt)] for seed in seeds]
             requests = [
                 request_for(prompt, length, seed=seed) for prompt, seed in zip(prompts, seeds, strict=True)
             ]
             for seed, output in zip(seeds, run_together(engine, requests), strict=True):
-                assert output.ids == [truth(seed, 20 + index) for index in range(length)]
+                assert output.ids == [truth(seed, prompt + index) for index in range(length)]
         return streams * waves * length / (self.seconds - start)
 
 

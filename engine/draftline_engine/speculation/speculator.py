@@ -39,7 +39,7 @@ class Speculator:
         self.drafters = drafters
         names = [drafter.name for drafter in drafters]
         self.acceptance = AcceptanceTracker(names)
-        self.target_costs = CostModel()
+        self.target_costs = CostModel(is_on_gpu=is_asynchronous)
         self.policy = policy_for(mode, drafters, self.acceptance, self.target_costs, clock)
         self._calibration = Calibration(names)
         # It never learns, so that a proposal says nothing about other requests.

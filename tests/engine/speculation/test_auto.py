@@ -70,6 +70,21 @@ def test_a_cold_first_pass_does_not_scare_the_drafter_off():
     assert engine.stats().usage.accepted_tokens > 32
 
 
+def test_on_a_gpu_a_slow_host_does_not_keep_the_drafter_from_catching_up_with_a_crowd():
+    def drafted_rate(speculation):
+        world = World("gpu", host_seconds=6e-4)
+        return world.rate(world.engine(speculation), 32, waves=1, length=300, prompt=1000)
+
+    assert drafted_rate("auto") > 1.15 * drafted_rate("off")
+
+
+def test_a_gpus_wide_pass_seems_cheap_before_it_is_tried():
+    costs, by_rows = CostModel(is_on_gpu=True), MACHINES["gpu"][1]
+    for rows in (800, 1, 1, 1, 1):
+        costs.learn(Work.of([(rows, 1, 800)]), by_rows(rows))
+    assert costs.seconds(Work.of([(1, 1, 800)] * 32)) < 1.5 * by_rows(32)
+
+
 def test_a_long_match_spares_the_draft_model(monkeypatch):
     world = World("wide cpu")
     engine, passes = world.engine("auto"), []

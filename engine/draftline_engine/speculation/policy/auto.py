@@ -71,6 +71,7 @@ class AutoPolicy(SpeculationPolicy):
         self._recent: defaultdict[int, list[float]] = defaultdict(lambda: [0.0, 0.0])
         self._plain = Work()
         self._choice: Choice | None = None  # In this step, if it had drafts.
+        self._waiting_share = 0.0  # Of those drafts: the draft model was still catching up with them.
 
     @property
     def max_depth(self) -> int:
@@ -102,7 +103,7 @@ class AutoPolicy(SpeculationPolicy):
         depths = np.zeros(len(drafts.states), np.int64)
         np.maximum.at(depths, drafts.owners[nodes], drafts.depths[nodes])
         self._mean_depths.append(float(depths.mean()))
-        self._choice = choice
+        self._choice, self._waiting_share = choice, float(drafts.is_waiting.mean())
         return nodes
 
     def end_step(self, seconds: float) -> None:
@@ -110,7 +111,9 @@ class AutoPolicy(SpeculationPolicy):
             self._mean_depths.append(0)
         elif self._choice:
             rows, choice = self._plain.rows, self._choice
-            seconds += choice.seconds - sum(budget.invested_seconds for budget in self._budgets)
+            seconds -= sum(budget.invested_seconds for budget in self._budgets)
+            # Catching up has been priced already. A rest halfway would let the backlog grow again.
+            seconds = seconds * (1 - self._waiting_share) + choice.seconds
             extra_steps = seconds / self._costs.seconds(self._plain)
             recent = self._recent[rows.bit_length()]
             for index, tokens in enumerate((rows + choice.tokens, rows * (1 + extra_steps))):

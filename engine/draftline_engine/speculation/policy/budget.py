@@ -25,7 +25,7 @@ class DrafterBudget:
         self.invested_seconds = 0.0  # In this step: on catching up, on the trial and on a probe.
         self._group = group
         self._clock = clock
-        self._costs = CostModel()
+        self._costs = CostModel(is_on_gpu=group.drafts_chains)
         self._gains = GainHistogram()
         self._passes = 0
         self._has_run = False
@@ -115,18 +115,19 @@ class DrafterBudget:
     ) -> tuple[Ints, Floats]:
         """Takes the cost off each root's worth, and drops the drafts that would not repay it."""
         owners = drafts.owners[nodes]
-        for place in np.flatnonzero(nodes == owners).tolist():
-            worth[place] -= price * self._catch_up_share(drafts.states[nodes[place]])
+        is_root = nodes == owners
+        worth[is_root] -= price * self._catch_up_shares(drafts, nodes[is_root])
         is_kept = np.bincount(owners, worth)[owners] > 0
         return nodes[is_kept], worth[is_kept]
 
-    def _catch_up_share(self, state: RequestState) -> float:
+    def _catch_up_shares(self, drafts: DraftBatch, roots: Ints) -> Floats:
         """The seconds that catching up takes, spread over the tokens that are likely still to come."""
-        if not (backlog := self._group.backlog(state)):
-            return 0.0
-        length, written = len(state.tokens), state.usage.output_tokens
-        whole, root = (self._costs.seconds(self._work_of([(rows, length)])) for rows in (1 + backlog, 1))
-        return (whole - root) / min(state.remaining, max(self._output_length - written, written))
+        states = (drafts.states[root] for root in roots.tolist())
+        counts = [(self._group.backlog(each), each.usage.output_tokens, each.remaining) for each in states]
+        backlogs, written, remaining = np.array(counts, np.int64).reshape(-1, 3).T
+        to_come = np.minimum(remaining, np.maximum(self._output_length - written, written))
+        shares: Floats = self._costs.prefill_seconds(backlogs, drafts.lengths[roots]) / to_come
+        return shares
 
     def _run(self, drafts: DraftBatch, nodes: Ints, depth: int = 1, is_probe: bool = False) -> float:
         start = self._clock()

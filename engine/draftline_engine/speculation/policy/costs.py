@@ -6,11 +6,9 @@ from bisect import bisect_left
 from collections import deque
 
 import numpy as np
-from numpy.typing import NDArray
 
 from draftline_engine.runner.work import Work
-
-Floats = NDArray[np.float64]
+from draftline_engine.speculation.arrays import Floats, Ints
 
 # Between two of these numbers of rows, cost is a straight line.
 KNOTS = np.array([1, 2, 4, 6, 8, 12, 16, 24, 32, 48, 64, 96, 128, 192, 256, 512, 1024, 2048, 2**31], float)
@@ -24,6 +22,8 @@ REFIT_EVERY = 16  # Passes, once their size is known.
 
 # The first guess, as shares of a pass with one row: that pass, each further row, then `Work`'s others.
 GUESS = np.array([1, *[1 / 24] * SEGMENTS, 1 / 200, 1 / 200, 1 / 20_000, 1 / 100_000])
+# A GPU has far more arithmetic for each byte that it reads. With a CPU's guess, wide passes are never tried.
+GPU_GUESS = np.array([1, *[1 / 200] * SEGMENTS, 1 / 1000, 1 / 200, 1 / 150_000, 1 / 3_000_000])
 
 
 class CostModel:
@@ -33,8 +33,9 @@ class CostModel:
     were. Until the first pass, everything is free.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, is_on_gpu: bool = False) -> None:
         self.passes = 0
+        self._guess = GPU_GUESS if is_on_gpu else GUESS
         self._pace = 1.0  # Follows whatever else slows the machine down.
         self._usual_surprise = 0.0  # The fit's own bias, which must not be taken for a change of pace.
         self._weights = np.zeros(len(GUESS))
@@ -54,6 +55,12 @@ class CostModel:
         extra: Floats = self._pace * (curve - curve[0] + per_node * nodes)
         return extra
 
+    def prefill_seconds(self, rows: Ints, lengths: Ints) -> Floats:
+        """For each of some requests, what that many rows with no logits would add to a pass of one row."""
+        curve = np.interp(1 + rows, KNOTS, self._curve)
+        extra: Floats = self._pace * (curve - self._curve[0] + self._weights[-1] * rows * lengths)
+        return extra
+
     def rows_within(self, multiple: float) -> int:
         """The most rows that cost that multiple of one row."""
         return int(np.interp(multiple * self._curve[0], self._curve, KNOTS))
@@ -70,7 +77,7 @@ class CostModel:
         self.passes += 1
         if not is_known or self.passes % REFIT_EVERY == 0:
             passes = np.array([row for rows in self._kept for row in rows])
-            self._weights = _fit(passes)
+            self._weights = _fit(passes, self._guess)
             self._usual_surprise = statistics.fmean(map(_surprise, passes @ self._weights))
             self._curve = np.cumsum(self._weights[: 1 + SEGMENTS] * np.diff(KNOTS, prepend=0))
 
@@ -84,9 +91,9 @@ def _surprise(expected_share: float) -> float:
     return min(max(-math.log(expected_share), -4 * NOISE), 4 * NOISE)
 
 
-def _fit(passes: Floats) -> Floats:
+def _fit(passes: Floats, guess: Floats) -> Floats:
     """Weights, none negative, that make each of `passes @ weights` near 1, and stay close to the guess."""
-    guess = GUESS / np.median(passes @ GUESS)
+    guess = guess / np.median(passes @ guess)
     guess[0] = min(guess[0], 1 / passes[:, 0].max())
     leeway = np.array([1 / passes[:, 0].max(), *guess[1:]])
     scaled, prior = passes * leeway, _PRIOR_PRECISION @ (guess / leeway)
