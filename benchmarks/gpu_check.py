@@ -1,4 +1,4 @@
-"""Checks the triton backend on a GPU and measures it, in under ten minutes and with no network.
+"""Checks the triton backend on a GPU, measures it and tunes it, with no network. Each part fits ten minutes.
 
 Each stage is a process of its own, since a fault on the device spoils every later call in a process.
 """
@@ -11,47 +11,50 @@ import time
 from pathlib import Path
 
 ROOT = Path(__file__).parents[1]
-LIMIT_SECONDS = 570
-STAGE_LIMIT_SECONDS = 300
+PART_LIMIT_SECONDS = 570
 
-KERNEL_TESTS = ["tests/kernels/triton/test_small_kernels.py", "tests/kernels/triton/test_attention.py"]
-STAGES = ["kernels", "graphs", "same-tokens", "experts", "attention", "steps"]
+PARTS = {
+    "tests": ["kernels", "families"],
+    "checks": ["graphs", "same-tokens", "experts", "windows", "hybrid"],
+    "figures": ["attention", "steps", "precisions", "batches"],
+    "tune": ["tune-products", "tune-attention"],
+}
+STAGES = [stage for stages in PARTS.values() for stage in stages]
 
 
 def run_stage(stage: str, rehearse: bool) -> int:
-    if stage == "kernels":
-        import pytest
+    from gpu import attention, checks, interpreter, models, steps, suites, tune
 
-        # The suite runs them all in the interpreter anyway, so a rehearsal takes a few.
-        return pytest.main([*KERNEL_TESTS, "-q", "--tb=short", *(["-k", "copy"] if rehearse else [])])
-
-    from gpu import checks, figures, interpreter, models
-
+    if stage in suites.FILES:
+        return suites.run_side_by_side(stage, rehearse)
     if rehearse:
         interpreter.adjust_interpreter()
-    scale = models.REHEARSAL if rehearse else models.REAL
-    if stage == "experts":
-        scale = models.REHEARSED_EXPERTS if rehearse else models.REAL_EXPERTS
-    stages = {
-        "graphs": checks.graphs_equal_eager_launches,
-        "same-tokens": checks.deterministic_tokens_never_change,
-        "experts": checks.a_row_is_the_same_in_a_graph_and_out,
-        "attention": figures.attention,
-        "steps": figures.whole_steps,
-    }
-    stages[stage](scale)
+    work, scales = {
+        "graphs": (checks.graphs_equal_eager_launches, models.DENSE),
+        "same-tokens": (checks.deterministic_tokens_never_change, models.DENSE),
+        "experts": (checks.a_row_is_the_same_in_a_graph_and_out, models.EXPERTS),
+        "windows": (checks.a_row_is_the_same_in_a_graph_and_out, models.WINDOWS),
+        "hybrid": (checks.deterministic_tokens_never_change, models.HYBRID),
+        "attention": (attention.report, models.DENSE),
+        "steps": (steps.report_steps, models.DENSE),
+        "precisions": (steps.report_precisions, models.DENSE),
+        "batches": (steps.report_batches, models.DENSE),
+        "tune-products": (tune.products, models.DENSE),
+        "tune-attention": (tune.attention, models.DENSE),
+    }[stage]
+    work(scales.rehearsed if rehearse else scales.real)
     return 0
 
 
 def run_apart(stages: list[str], flags: list[str]) -> dict[str, str]:
-    """How each stage ended."""
-    deadline, outcomes = time.monotonic() + LIMIT_SECONDS, {}
-    for stage in stages:
+    """How each stage ended. One that hangs leaves the later ones half of their share of the time."""
+    deadline, outcomes = time.monotonic() + PART_LIMIT_SECONDS, {}
+    for index, stage in enumerate(stages):
         print(f"\n== {stage}", flush=True)
-        start = time.monotonic()
+        start, later = time.monotonic(), len(stages) - 1 - index
         command = [sys.executable, "-u", __file__, "--inside", stage, *flags]
         try:
-            limit = min(STAGE_LIMIT_SECONDS, deadline - start)
+            limit = deadline - start - later * PART_LIMIT_SECONDS / len(stages) / 2
             code = subprocess.run(command, cwd=ROOT, timeout=limit).returncode
             outcomes[stage] = f"FAILED with status {code}" if code else "passed"
         except subprocess.TimeoutExpired:
@@ -62,7 +65,13 @@ def run_apart(stages: list[str], flags: list[str]) -> dict[str, str]:
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--only", nargs="+", choices=STAGES, default=STAGES, help="the stages to run")
+    parser.add_argument(
+        "--only",
+        nargs="+",
+        choices=[*PARTS, *STAGES],
+        default=["tests", "checks", "figures"],
+        help="the parts or stages to run (default: all but tune)",
+    )
     parser.add_argument("--rehearse", action="store_true", help="run at tiny sizes, in the interpreter")
     parser.add_argument("--inside", choices=STAGES, help=argparse.SUPPRESS)
     arguments = parser.parse_args()
@@ -78,8 +87,11 @@ def main() -> int:
         sys.exit(f"gpu-check: {str(error).partition(':')[0]}: run it on a GPU, or pass --rehearse")
     if arguments.rehearse:
         print("This is a rehearsal: the figures say nothing about a GPU.")
-    outcomes = run_apart(arguments.only, ["--rehearse"] * arguments.rehearse)
-    print("", *(f"{stage:12} {outcome}" for stage, outcome in outcomes.items()), sep="\n")
+    outcomes = {}
+    for part, stages in PARTS.items():
+        chosen = [stage for stage in stages if {part, stage} & {*arguments.only}]
+        outcomes |= run_apart(chosen, ["--rehearse"] * arguments.rehearse)
+    print("", *(f"{stage:16} {outcome}" for stage, outcome in outcomes.items()), sep="\n")
     return int(set(outcomes.values()) != {"passed"})
 
 

@@ -1,13 +1,14 @@
 """Models of real shapes with random weights, which need no download."""
 
+import gc
 import zlib
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
-from transformers import DeepseekV3Config, LlamaConfig, PreTrainedConfig, Qwen3_5TextConfig
+from transformers import DeepseekV3Config, GptOssConfig, LlamaConfig, PreTrainedConfig, Qwen3_5TextConfig
 
 from draftline_engine import Engine, EngineSettings
 from draftline_engine.checkpoint.schemes.methods import scheme_of
@@ -40,6 +41,7 @@ def llama(
     )
 
 
+FP8 = {"quant_method": "fp8", "weight_block_size": [128, 128]}
 LLAMA_8B = llama(32, 4096, 14336, 32, 8, 128_256)
 LLAMA_1B = llama(16, 2048, 8192, 32, 8, 128_256, tie_word_embeddings=True)
 QWEN_2B = Qwen3_5TextConfig(
@@ -64,7 +66,7 @@ def deepseek(**changes: Any) -> DeepseekV3Config:
             "intermediate_size": 2304,
             "moe_intermediate_size": 256,
             "max_position_embeddings": 8192,
-            "quantization_config": {"quant_method": "fp8", "weight_block_size": [128, 128]},
+            "quantization_config": FP8,
         }
         | changes
     )
@@ -80,22 +82,53 @@ class Scale:
     repeats: int
 
 
+class Scales(NamedTuple):
+    real: Scale
+    rehearsed: Scale
+
+
 REAL = Scale(LLAMA_8B, LLAMA_1B, requests=32, context=4096, output_tokens=48, repeats=20)
 REHEARSAL = Scale(
     llama(1, 32, 48, 2, 1, 64), llama(1, 16, 16, 1, 1, 64), requests=2, context=32, output_tokens=8, repeats=1
 )
+TINY = {"hidden_size": 16, "vocab_size": 64, "num_attention_heads": 1, "num_key_value_heads": 1}
 
-REAL_EXPERTS = replace(REAL, target=deepseek(), drafter=llama(1, 256, 512, 4, 2, 129_280))
-REHEARSED_EXPERTS = replace(
-    REHEARSAL,
-    target=deepseek(
-        **dict.fromkeys(["num_hidden_layers", "num_attention_heads", "num_key_value_heads"], 1),
-        **dict.fromkeys(["n_group", "topk_group", "num_experts_per_tok"], 1),
-        **dict.fromkeys(["hidden_size", "moe_intermediate_size", "q_lora_rank", "kv_lora_rank"], 16),
+
+def _scales(real: PreTrainedConfig, rehearsed: PreTrainedConfig) -> Scales:
+    drafter = llama(1, 256, 512, 4, 2, real.vocab_size)
+    return Scales(replace(REAL, target=real, drafter=drafter), replace(REHEARSAL, target=rehearsed))
+
+
+DENSE = Scales(REAL, REHEARSAL)
+EXPERTS = _scales(
+    deepseek(),
+    deepseek(
+        **TINY,
+        **dict.fromkeys(["num_hidden_layers", "n_group", "topk_group", "num_experts_per_tok"], 1),
+        **dict.fromkeys(["moe_intermediate_size", "q_lora_rank", "kv_lora_rank"], 16),
         **dict.fromkeys(["qk_nope_head_dim", "qk_rope_head_dim", "v_head_dim"], 8),
         first_k_dense_replace=0,
         n_routed_experts=2,
-        vocab_size=64,
+    ),
+)
+WINDOWS = _scales(
+    GptOssConfig(num_hidden_layers=2, num_local_experts=32),
+    GptOssConfig(
+        **TINY,
+        **dict.fromkeys(["num_hidden_layers", "num_local_experts", "num_experts_per_tok"], 2),
+        **dict.fromkeys(["intermediate_size", "head_dim"], 16),
+        sliding_window=5,
+    ),
+)
+HYBRID = _scales(
+    QWEN_2B,
+    Qwen3_5TextConfig(
+        **TINY,
+        **dict.fromkeys(["num_hidden_layers", "full_attention_interval"], 2),
+        **dict.fromkeys(["linear_num_key_heads", "linear_num_value_heads"], 1),
+        **dict.fromkeys(
+            ["intermediate_size", "head_dim", "linear_key_head_dim", "linear_value_head_dim"], 16
+        ),
     ),
 )
 
@@ -158,6 +191,7 @@ def _random_weight(backend: Backend, part: WeightSlice) -> Weight:
 
 
 def random_engine(scale: Scale, graphs: bool = True, **settings: Any) -> Engine:
+    gc.collect()  # An earlier engine has cycles, and holds much of the GPU's memory until they are collected.
     usual = {"kv_blocks": scale.context // 2, "speculation": "off", "draft_table_seconds": 0}
     chosen = EngineSettings(**usual | settings)
     backend = create_backend("triton", deterministic=chosen.deterministic)

@@ -1,68 +1,26 @@
-"""The table of GPU figures. A missed aim is printed, and is no failure."""
+"""The figures of whole steps."""
 
-import time
-from collections.abc import Callable
+import copy
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 
 import torch
-from torch.nn import functional
 from transformers import AutoModelForCausalLM
 
 from draftline_engine import Engine, Request, SamplingParams
-from draftline_engine.kv_cache.block_pool import BlockPool
 from draftline_engine.models.shape import ModelShape
-from draftline_engine.runner.forward_batch import Span, build_step
-from draftline_kernels import Draw, Ops, create_backend
-from gpu.models import Scale, random_engine
-from gpu.spans import TOKENS, random_tokens, span_after
+from draftline_engine.runner.forward_batch import Span
+from draftline_kernels import Draw
+from gpu.models import FP8, Scale, random_engine
+from gpu.spans import random_tokens, span_after
+from gpu.timing import bandwidth, seconds_of, show
 
-BLOCK_SIZE = 16
-ATTENTION_LAYERS = 8  # Enough to outweigh the rest of the step, and to push each other out of L2.
-
-
-def attention(scale: Scale) -> None:
-    backend = create_backend("triton")
-    layout = ModelShape(scale.target).cache_layouts[0]
-    layout = replace(layout, layers=min(layout.layers, ATTENTION_LAYERS))
-    heads, width = layout.heads * layout.group, layout.key_width
-    blocks = scale.requests * scale.context // BLOCK_SIZE
-    cache = backend.cache(layout, blocks, BLOCK_SIZE)
-    cache.slots.normal_()
-    table = backend.matrix(torch.randn(TOKENS, heads * width + cache.slot_width))
-    rotary = backend.constant(torch.ones(scale.context, 2, width // 2))
-
-    def forward(ops: Ops[torch.Tensor]) -> torch.Tensor:
-        queries = ops.rotate_and_store(ops.embed(table), 0, rotary)
-        return ops.outputs([ops.attend(queries, layer, width**-0.5) for layer in range(layout.layers)][-1])
-
-    run = backend.compile(forward, cache)
-
-    def layer_seconds(requests: int, new: int, nodes: int) -> float:
-        pool = BlockPool(blocks, BLOCK_SIZE)
-        step = build_step(
-            [span_after(pool, scale.context - new - nodes, new, nodes) for _ in range(requests)]
-        )
-        return _seconds(lambda: run(step), scale) / layout.layers
-
-    decode, trees = layer_seconds(scale.requests, 0, 1), layer_seconds(scale.requests, 0, 8)
-    prompt = layer_seconds(1, scale.context - 1, 1)
-    queries, keys, values = (
-        cache.slots.new_empty(1, count, scale.context, width).normal_()
-        for count in (heads, layout.heads, layout.heads)
-    )
-    fused = _seconds(
-        lambda: functional.scaled_dot_product_attention(
-            queries, keys, values, is_causal=True, enable_gqa=True
-        ),
-        scale,
-    )
-    share = cache.slots[0].nbytes / decode / _bandwidth(backend.device, scale)
-    _report("attention, decode: share of bandwidth", decode, share, least=0.8)
-    _report("attention, 8-node trees: time over the decode's", trees, trees / decode, most=1.25)
-    _report("attention, one prompt: speed over PyTorch's fused", prompt, fused / prompt, least=0.8)
+DEPTH = 5
+BATCH_AIMS = (0.9, 0.85, 0.8)  # For one request, a crowd, and four crowds.
 
 
-def whole_steps(scale: Scale) -> None:
+def report_steps(scale: Scale) -> None:
     shapes = {"1 row": (1, 0, 1), "16 nodes": (1, 0, 16), "a crowd": (scale.requests, 0, 1)}
     shapes["a prompt"] = (1, scale.context // 2 - 1, 1)
     seconds = {}
@@ -73,38 +31,103 @@ def whole_steps(scale: Scale) -> None:
         }
         if deterministic:
             del engine
-    backend, fast = engine.target.backend, seconds[False]
-
-    engine.add(0, Request(random_tokens(scale.context // 16), sampling=SamplingParams(ignore_eos=True)))
-    step = _seconds(engine.step, scale)
+    backend, fast, step = engine.target.backend, seconds[False], _step_seconds(engine, scale)
     del engine
     # Of the embedding table a step reads one row.
     weights = ModelShape(scale.target).parameters - scale.target.vocab_size * scale.target.hidden_size
-    share = weights * backend.weight_bytes / step / _bandwidth(backend.device, scale)
-    _report("whole step, 1 row: share of bandwidth", step, share, least=0.75)
-    _report(
-        "step, 16 nodes: time over 1 row's", fast["16 nodes"], fast["16 nodes"] / fast["1 row"], most=1.15
-    )
+    share = weights * backend.weight_bytes / step / bandwidth(backend.device, scale)
+    show("whole step, 1 row: share of bandwidth", step, share, least=0.75)
+    show("step, 16 nodes: time over 1 row's", fast["16 nodes"], fast["16 nodes"] / fast["1 row"], most=1.15)
     for name, slower in seconds[True].items():
-        _report(f"deterministic, {name}: time over the default's", slower, slower / fast[name], most=1.15)
+        show(f"deterministic, {name}: time over the default's", slower, slower / fast[name], most=1.15)
     theirs = _transformers_step_seconds(scale, backend.device)
-    _report("whole step, 1 row: speed over transformers'", step, theirs / step, least=2.5)
+    show("whole step, 1 row: speed over transformers'", step, theirs / step, least=2.5)
+
+
+def report_precisions(scale: Scale) -> None:
+    in_fp8 = replace(scale, target=copy.deepcopy(scale.target))
+    in_fp8.target.quantization_config = FP8
+    wide = _step_seconds(random_engine(scale), scale)
+    for model, settings, aim in [
+        (scale, {"weights": "int8"}, 0.65),
+        (scale, {"weights": "int4"}, 0.45),
+        (in_fp8, {}, 0.65),
+    ]:
+        engine = random_engine(model, **settings)
+        name, narrow = engine.target.backend.precision.name, _step_seconds(engine, scale)
+        del engine
+        show(f"whole step, 1 row, {name}: time over 16 bits'", narrow, narrow / wide, most=aim)
+
+
+def report_batches(scale: Scale) -> None:
+    """The engine's steps beside their forward passes alone, which the host launches without waiting."""
+    crowds, prompt = (1, scale.requests, 4 * scale.requests), scale.context // 4
+    settings = {"kv_blocks": crowds[-1] * (_max_output(scale) + prompt + 32) // 16, "max_running": crowds[-1]}
+    drafter = random_engine(replace(scale, target=scale.drafter), **settings)
+    for depth, speculation in [(0, "off"), (DEPTH, f"fixed:{DEPTH}")]:
+        engine = random_engine(scale, speculation=speculation, **settings)
+        for requests, aim in zip(crowds, BATCH_AIMS, strict=True):
+            step, context = _time_crowd(engine, scale, requests, prompt)
+            device = _device_seconds(engine, scale, requests, context, 1 + depth)
+            if depth:
+                device += depth * _device_seconds(drafter, scale, requests, context, 1)
+            name = f"{requests} at once, speculation {speculation}: share of the device's speed"
+            show(name, step, device / step, least=aim)
+        del engine
+
+
+def _step_seconds(engine: Engine, scale: Scale) -> float:
+    return _time_crowd(engine, scale, 1, scale.context // 16)[0]
+
+
+def _time_crowd(engine: Engine, scale: Scale, requests: int, prompt: int) -> tuple[float, int]:
+    """A step of the whole engine once every prompt has been read, and the mean context at that time."""
+    # Random models agree on nothing, so a bias leaves them two tokens to agree on.
+    sampling = SamplingParams(temperature=0, logit_bias={3: 100, 4: 100}, ignore_eos=True)
+    before = engine.stats().usage.output_tokens
+    for index in range(requests):
+        tokens = random_tokens(prompt, seed=index)
+        engine.add(index, Request(tokens, max_output_tokens=_max_output(scale), sampling=sampling))
+    ready, is_drafting = set(), bool(engine.speculator.drafters)
+    while len(ready) < requests and engine.has_work:
+        ready |= {each.request_id for each in engine.step() if each.usage.drafted_tokens or not is_drafting}
+    context = prompt + (engine.stats().usage.output_tokens - before) // requests
+    seconds = seconds_of(engine.step, scale)
+    assert engine.stats().running == requests, "some requests did not run throughout"
+    for index in range(requests):
+        engine.cancel(index)
+    engine.step()
+    return seconds, context
+
+
+def _max_output(scale: Scale) -> int:
+    """Enough for the first request to go on while all the others' prompts are read."""
+    return 16 * scale.output_tokens
 
 
 def _pass_seconds(engine: Engine, scale: Scale, requests: int, new: int, nodes: int) -> float:
     """The target's pass with its sampling, after a short prompt."""
-    model, spans = engine.target, []
-    for _ in range(requests):
-        span = span_after(model.pool, scale.context // 16, new, nodes)
-        cached, span.table.num_computed_tokens = span.table.num_computed_tokens, 0
-        model.forward([Span(span.table, random_tokens(cached))])
+    model, draws = engine.target, [Draw()] * (requests * nodes)
+    with _spans(engine, requests, scale.context // 16, new, nodes) as spans:
+        return seconds_of(lambda: model.backend.sample(model.forward(spans), draws, 1), scale)
+
+
+def _device_seconds(engine: Engine, scale: Scale, requests: int, context: int, nodes: int) -> float:
+    model, draws = engine.target, [Draw()] * (requests * nodes)
+    with _spans(engine, requests, context, 0, nodes) as spans:
+        return seconds_of(lambda: model.backend.start_sampling(model.forward(spans), draws, 1), scale)
+
+
+@contextmanager
+def _spans(engine: Engine, requests: int, cached: int, new: int, nodes: int) -> Iterator[list[Span]]:
+    spans = [span_after(engine.target.pool, cached, new, nodes) for _ in range(requests)]
+    for span in spans:
+        span.table.num_computed_tokens = 0
+        engine.target.forward([Span(span.table, random_tokens(cached))])
         span.table.num_computed_tokens = cached
-        spans.append(span)
-    draws = [Draw()] * (requests * nodes)
-    seconds = _seconds(lambda: model.backend.sample(model.forward(spans), draws, 1), scale)
+    yield spans
     for span in spans:
         span.table.release()
-    return seconds
 
 
 def _transformers_step_seconds(scale: Scale, device: torch.device) -> float:
@@ -114,29 +137,6 @@ def _transformers_step_seconds(scale: Scale, device: torch.device) -> float:
 
     def generate(count: int) -> float:
         options = {"min_new_tokens": count, "max_new_tokens": count, "do_sample": False, "pad_token_id": 0}
-        return _seconds(lambda: model.generate(prompt, **options), replace(scale, repeats=2))
+        return seconds_of(lambda: model.generate(prompt, **options), replace(scale, repeats=2))
 
     return (generate(1 + scale.output_tokens) - generate(1)) / scale.output_tokens
-
-
-def _bandwidth(device: torch.device, scale: Scale) -> float:
-    values = torch.ones(scale.context**2 * 32, device=device)
-    bandwidth = values.nbytes / _seconds(values.sum, scale)
-    print(f"  reading memory: {bandwidth / 1e9:.0f} GB/s")
-    return bandwidth
-
-
-def _seconds(work: Callable[[], object], scale: Scale) -> float:
-    """The mean of several runs, after one to warm up."""
-    for repeats in (1, scale.repeats):
-        start = time.perf_counter()
-        for _ in range(repeats):
-            work()
-        if torch.cuda.is_available():
-            torch.cuda.synchronize()
-    return (time.perf_counter() - start) / scale.repeats
-
-
-def _report(name: str, seconds: float, ratio: float, least: float = 0, most: float = 0) -> None:
-    aim, is_met = (f"at least {least}", ratio >= least) if least else (f"at most {most}", ratio <= most)
-    print(f"  {name:54}{1000 * seconds:9.3f} ms {ratio:6.2f}  {aim:14}{'met' if is_met else 'missed'}")

@@ -29,7 +29,7 @@ from draftline_kernels.triton.tuning import current_tuning
 
 OLDEST_GPU = (8, 0)
 TILE_QUERIES = 64
-WIDE_TILE_QUERIES = 16  # Fewer, since MLA's and Gemma's queries need up to four times as many accumulators.
+MIN_TILE_QUERIES = 16
 MAX_TILE_ELEMENTS = 20_000  # Of keys and values, so that their stages fit in shared memory.
 GRAPH_ROWS = (1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 192, 256, 384, STEADY_ROWS)
 
@@ -210,7 +210,8 @@ class TritonBackend(Backend):
             programs = tuning.programs_per_multiprocessor * multiprocessors
         queries, keys, stages = TILE_QUERIES, tuning.attention_keys, tuning.attention_stages
         if has_wide_heads(layout):
-            queries, keys, stages = WIDE_TILE_QUERIES, 32, 3
+            fitting = tuning.wide_attention_sums // triton.next_power_of_2(layout.value_width)
+            queries, keys, stages = min(queries, max(MIN_TILE_QUERIES, fitting)), 32, 3
         elif self.deterministic:
             keys, stages = 32, 5  # Its gathers take registers too.
         if layout.head_width > MAX_TILE_ELEMENTS // keys:

@@ -27,25 +27,31 @@ class Tuning(NamedTuple):
     # 64 fit in registers only if a matmul's operands stay in shared memory.
     attention_keys: int = 32
     attention_stages: int = 5
+    # The queries of a tile times their value_dim, where that is over 128, as with MLA.
+    wide_attention_sums: int = 16 * 512
     programs_per_multiprocessor: int = 4
     converts_fp8: bool = False  # In one instruction.
 
 
-HOPPER = Tuning(attention_keys=64, attention_stages=3, converts_fp8=True)
+HOPPER = Tuning(attention_keys=64, attention_stages=3, wide_attention_sums=32 * 512, converts_fp8=True)
+INTERPRETER = 0
+# By compute capability.
 TUNINGS = {
+    INTERPRETER: HOPPER._replace(converts_fp8=False),
     89: Tuning(converts_fp8=True),
     90: HOPPER,
     100: HOPPER,
     103: HOPPER,
     120: Tuning(converts_fp8=True),
 }
-INTERPRETED = HOPPER._replace(converts_fp8=False)
 
 
 def current_tuning() -> Tuning:
-    return INTERPRETED if triton.knobs.runtime.interpret else TUNINGS.get(capability(), Tuning())
+    return TUNINGS.get(capability(), Tuning())
 
 
 @cache
 def capability() -> int:
+    if triton.knobs.runtime.interpret:
+        return INTERPRETER
     return int(triton.runtime.driver.active.get_current_target().arch)

@@ -1,47 +1,25 @@
 """A tiny model through the whole engine, and through a server."""
 
+import os
+import re
 import subprocess
 import sys
 
 import pytest
 import torch
 
+import gpu_check
 from draftline_engine import LoadError
 from draftline_kernels import create_backend
-from draftline_kernels.triton import backend, runner
+from draftline_kernels.triton import runner
 from draftline_kernels.triton.backend import TritonBackend
-from support.architectures import SMALL
-from support.checkpoints import write_model
-from support.commands import ROOT
 from support.gpu import HAS_GPU, every_mode
-from support.oracle import assert_as_close_as_bf16
 from support.running import engine_for, random_tokens, request_for, run_plain, run_together
 from support.servers import ANY_PORTS, context, draftline, ids, serving
 
-GPU_CHECK = ROOT / "benchmarks/gpu_check.py"
+ABSENT_FROM_GPU_MACHINES = ["gguf", "grpc_health", "llguidance", "msgspec", "pydantic", "starlette"]
 
 interpreted = pytest.mark.skipif(HAS_GPU, reason="compares fp32 with fp32, and a GPU computes in bf16")
-
-
-@pytest.mark.parametrize(("dtype", "deterministic"), [(torch.bfloat16, False), (torch.float16, True)])
-def test_logits_match_transformers(tmp_path, dtype, deterministic):
-    model = write_model(tmp_path, dtype=dtype, attention_bias=True, vocab_size=320, num_key_value_heads=1)
-    engine = engine_for(model, backend="triton", deterministic=deterministic)
-    assert (engine.target.backend.dtype == torch.float16) == (dtype == torch.float16)
-    assert_as_close_as_bf16(model, engine.target, random_tokens(50))
-
-
-# Between them these call every operation. The interpreter is too slow for all in each run.
-COVERING = ("Phi-4", "DeepSeek-V3", "GPT-2", "Mistral", "OLMo 2", "Gemma 4 E2B", "gpt-oss", "Qwen3.5")
-
-
-@pytest.mark.parametrize(
-    "name", [pytest.param(name, marks=[] if name in COVERING else pytest.mark.rehearsal) for name in SMALL]
-)
-def test_each_architectures_logits_match_transformers(small, name, monkeypatch):
-    monkeypatch.setattr(backend, "INTERPRETED_GRAPH_ROWS", [1])
-    engine = engine_for(small(name), backend="triton")
-    assert_as_close_as_bf16(small(name), engine.target, random_tokens(50), decodes=2)
 
 
 @interpreted
@@ -99,8 +77,17 @@ def test_a_model_that_is_too_large_gets_one_line(tiny, monkeypatch):
 
 @pytest.mark.long
 @pytest.mark.rehearsal
-def test_the_gpu_check_rehearses():
-    result = subprocess.run([sys.executable, GPU_CHECK, "--rehearse"], capture_output=True, text=True)
+@pytest.mark.timeout(600)
+@pytest.mark.parametrize(("part", "results"), [("tests", 0), ("checks", 0), ("figures", 20), ("tune", 6)])
+def test_the_gpu_check_rehearses(tmp_path, part, results):
+    for package in ABSENT_FROM_GPU_MACHINES:
+        (tmp_path / f"{package}.py").write_text("raise ModuleNotFoundError(__name__)")
+    result = subprocess.run(
+        [sys.executable, gpu_check.__file__, "--rehearse", "--only", part],
+        env=os.environ | {"PYTHONPATH": str(tmp_path)},
+        capture_output=True,
+        text=True,
+    )
     assert result.returncode == 0, result.stdout + result.stderr
-    assert [line.split()[1] for line in result.stdout.splitlines()[-6:]] == ["passed"] * 6
-    assert result.stdout.count(" at least ") + result.stdout.count(" at most ") == 10
+    assert re.findall(r"^(\S+) +passed$", result.stdout, re.MULTILINE) == gpu_check.PARTS[part]
+    assert len(re.findall(" at least | at most | best for ", result.stdout)) == results

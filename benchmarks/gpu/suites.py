@@ -1,0 +1,58 @@
+"""Runs test files in several processes at once, since nearly all their time goes into compiling kernels.
+
+GPU machines often lack pytest-xdist. So this file is also a plugin, which keeps each process's share.
+"""
+
+import ctypes
+import os
+import signal
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+FILES = {
+    "kernels": ["test_small_kernels.py", "test_attention.py", "test_recurrent.py"],
+    "families": ["test_logits.py"],
+}
+# The suite runs them all in the interpreter anyway, so a rehearsal takes a few.
+REHEARSED = {"kernels": "copy or copies", "families": "Mistral or OLMo"}
+MAX_PROCESSES = 12  # Each has its own CUDA context, of about 1 GB.
+PR_SET_PDEATHSIG = 1
+
+
+def run_side_by_side(stage: str, rehearse: bool) -> int:
+    """Returns the worst exit status."""
+    command = [sys.executable, "-m", "pytest", "-q", "--tb=short", "-p", __name__, "-m", ""]
+    command += [f"tests/kernels/triton/{name}" for name in FILES[stage]]
+    command += ["-k", REHEARSED[stage]] if rehearse else []
+    shares = 2 if rehearse else min(MAX_PROCESSES, len(os.sched_getaffinity(0)))
+
+    def run(share: int) -> int:
+        result = subprocess.run(
+            [*command, f"--share={share}/{shares}"],
+            env=os.environ | {"OMP_NUM_THREADS": "1"},
+            stdout=subprocess.PIPE,
+            text=True,
+        )
+        print(result.stdout if result.returncode else result.stdout.splitlines()[-1])
+        return abs(result.returncode)
+
+    with ThreadPoolExecutor(shares) as threads:
+        return max(threads.map(run, range(shares)))
+
+
+def pytest_addoption(parser: pytest.Parser) -> None:
+    parser.addoption("--share", help="I/N runs every Nth test, from the Ith on")
+
+
+def pytest_configure() -> None:
+    """A stage that runs out of time is killed, and its tests must not go on using the GPU."""
+    ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, signal.SIGKILL)
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item]) -> None:
+    share, shares = map(int, config.getoption("share").split("/"))
+    items[:] = items[share::shares]
