@@ -11,6 +11,7 @@ from transformers import AutoModelForCausalLM
 from draftline_engine import Engine, Request, SamplingParams
 from draftline_engine.models.shape import ModelShape
 from draftline_engine.runner.forward_batch import Span
+from draftline_engine.speculation.policy.fixed import BRANCHES
 from draftline_kernels import Draw
 from gpu.models import FP8, Scale, random_engine
 from gpu.spans import random_tokens, span_after
@@ -68,7 +69,7 @@ def report_batches(scale: Scale) -> None:
         engine = random_engine(scale, speculation=speculation, **settings)
         for requests, aim in zip(crowds, BATCH_AIMS, strict=True):
             step, context = _time_crowd(engine, scale, requests, prompt)
-            device = _device_seconds(engine, scale, requests, context, 1 + depth)
+            device = _device_seconds(engine, scale, requests, context, 1 + depth + BRANCHES if depth else 1)
             if depth:
                 device += depth * _device_seconds(drafter, scale, requests, context, 1)
             name = f"{requests} at once, speculation {speculation}: share of the device's speed"
@@ -84,9 +85,11 @@ def _time_crowd(engine: Engine, scale: Scale, requests: int, prompt: int) -> tup
     """A step of the whole engine once every prompt has been read, and the mean context at that time."""
     # Random models agree on nothing, so a bias leaves them two tokens to agree on.
     sampling = SamplingParams(temperature=0, logit_bias={3: 100, 4: 100}, ignore_eos=True)
+    prompts = [random_tokens(prompt, seed=index) for index in range(requests)]
+    for tokens in prompts:  # From a warm cache they start together.
+        list(engine.generate(Request(tokens, max_output_tokens=3, sampling=sampling)))
     before = engine.stats().usage.output_tokens
-    for index in range(requests):
-        tokens = random_tokens(prompt, seed=index)
+    for index, tokens in enumerate(prompts):
         engine.add(index, Request(tokens, max_output_tokens=_max_output(scale), sampling=sampling))
     ready, is_drafting = set(), bool(engine.speculator.drafters)
     while len(ready) < requests and engine.has_work:
@@ -101,8 +104,8 @@ def _time_crowd(engine: Engine, scale: Scale, requests: int, prompt: int) -> tup
 
 
 def _max_output(scale: Scale) -> int:
-    """Enough for the first request to go on while all the others' prompts are read."""
-    return 16 * scale.output_tokens
+    """Enough to last through the timing, even if every draft is right."""
+    return (1 + DEPTH) * (2 * scale.requests + scale.repeats)
 
 
 def _pass_seconds(engine: Engine, scale: Scale, requests: int, new: int, nodes: int) -> float:

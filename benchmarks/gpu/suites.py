@@ -1,6 +1,6 @@
 """Runs test files in several processes at once, since nearly all their time goes into compiling kernels.
 
-GPU machines often lack pytest-xdist. So this file is also a plugin, which keeps each process's share.
+This file is also the plugin that keeps each process's share, so a GPU machine needs no pytest-xdist.
 """
 
 import ctypes

@@ -24,7 +24,7 @@ TILES = {
 }
 ROWS = {"few_rows": 8, "some_rows": 64, "many_rows": 1024}
 ATTENTION = {
-    "attention_keys": (32, 64, 128),
+    "attention_keys": (32, 64),
     "attention_stages": (2, 3, 4, 5),
     "programs_per_multiprocessor": (1, 2, 4, 8),
 }
@@ -47,7 +47,7 @@ def products(scale: Scale) -> None:
 
 
 def attention(scale: Scale) -> None:
-    """By one decode, a crowd's decodes and trees, and a prompt."""
+    """By one long decode, a crowd's decodes and trees, and a prompt."""
 
     def seconds() -> list[float]:
         layers, crowd = (
@@ -55,7 +55,7 @@ def attention(scale: Scale) -> None:
             [scale.context] * scale.requests,
         )
         return [
-            layers.layer_seconds(crowd[:1]),
+            layers.layer_seconds([8 * scale.context]),
             layers.layer_seconds(crowd),
             layers.layer_seconds(crowd, nodes=8),
             layers.layer_seconds(crowd[:1], new=scale.context - 1),

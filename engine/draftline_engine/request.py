@@ -19,9 +19,8 @@ class Extended:
     """For a released NamedTuple, which must keep its length. Newer data is in attributes beside its items."""
 
     def _replace(self, **changes: Any) -> Any:
-        named_tuple: Any = super()
-        extras = vars(self) | {name: changes.pop(name) for name in changes.keys() - named_tuple._fields}
-        return type(self)(*named_tuple._replace(**changes), **extras)
+        extras = {name: changes.pop(name, value) for name, value in vars(self).items()}
+        return type(self)(*super()._replace(**changes), **extras)  # type: ignore[misc]  # The tuple has it.
 
 
 class _Tool(NamedTuple):

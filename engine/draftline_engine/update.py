@@ -40,7 +40,7 @@ class _Token(NamedTuple):
 
 
 class Token(Extended, _Token):
-    reasoning_text = ""  # For a request that sets `reasoning`, or a model whose markers have no text.
+    reasoning_text: str  # For a request that sets `reasoning`, or a model whose markers have no text.
 
     def __new__(
         cls,
@@ -53,8 +53,7 @@ class Token(Extended, _Token):
         reasoning_text: str = "",
     ) -> Self:
         token = tuple.__new__(cls, (id, text, accepted, logprobs, tool_calls))
-        if reasoning_text:
-            token.reasoning_text = reasoning_text
+        token.reasoning_text = reasoning_text
         return token
 
 

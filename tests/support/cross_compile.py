@@ -165,7 +165,7 @@ def main(capability, scope):
         config.dtype = torch.float16 if is_fp16 else torch.bfloat16
         for variant in variants[: SCOPES[scope].get(name, 0)]:
             settings, known = (
-                EngineSettings(kv_blocks=512, recurrent_states=160, draft_table_seconds=0, **variant),
+                EngineSettings(kv_blocks=512, recurrent_states=200, draft_table_seconds=0, **variant),
                 set(kernels),
             )
             backend = TritonBackend(torch.device("meta"), settings.deterministic)

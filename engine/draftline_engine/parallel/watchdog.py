@@ -74,6 +74,8 @@ class Watchdog:
             raise
         except RuntimeError as error:
             self._thread.join(BEAT_SECONDS)  # It may be about to exit for a better reason.
+            if self._dismisses.is_set():
+                os._exit(0)
             self._leave(f"{LOST_RANK} ({first_line(error)})", is_told=self._rank == 0)
 
     def _beat(self) -> None:

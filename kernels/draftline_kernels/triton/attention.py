@@ -30,6 +30,8 @@ MAX_COMBINED_HEADS = 8  # The most heads that one program of `_combine` handles.
 # The running maximum before a query has seen a key. It is finite, because -inf minus -inf is NaN.
 INITIAL_MAX = tl.constexpr(-1e30)
 WORDS = tl.constexpr(PROGRAM_WORDS)
+# As in `tiling.Programs`.
+AT_FIRST, AT_END, AT_TABLE, AT_SPLIT, AT_SPLITS, AT_START, AT_STOP, AT_PARTIAL = map(tl.constexpr, range(8))
 LOG2_E = tl.constexpr(math.log2(math.e))
 
 
@@ -135,16 +137,13 @@ def _attend(
     BY_POSITION: tl.constexpr,
 ) -> None:
     program_ptr, kv_head = programs_ptr + WORDS * tl.program_id(0), tl.program_id(1)
-    first, last = tl.load(program_ptr), tl.load(program_ptr + 1) - 1
+    first, last = tl.load(program_ptr + AT_FIRST), tl.load(program_ptr + AT_END) - 1
     if first > last:
         return
-    table_ptr, split, splits = (
-        tables_ptr + tl.load(program_ptr + 2),
-        tl.load(program_ptr + 3),
-        tl.load(program_ptr + 4),
-    )
+    table_ptr = tables_ptr + tl.load(program_ptr + AT_TABLE)
+    split, splits = tl.load(program_ptr + AT_SPLIT), tl.load(program_ptr + AT_SPLITS)
     # The context is taken to be only the part of it that this program shares in.
-    skipped, stop = tl.load(program_ptr + 5), tl.load(program_ptr + 6)
+    skipped, stop = tl.load(program_ptr + AT_START), tl.load(program_ptr + AT_STOP)
 
     # A tile that is not full is padded by repeating its last query.
     rows, places = _locate(tl.minimum(first + tl.arange(0, QUERIES), last), kv_head, KV_HEADS, GQA_GROUP)
@@ -228,8 +227,8 @@ def _attend(
             )
 
     # The volatile load stops the compiler from computing the stores' addresses early and spilling them.
-    query_ids = tl.load(program_ptr, volatile=True) + tl.arange(0, QUERIES)
-    partial = tl.load(program_ptr + 7)
+    query_ids = tl.load(program_ptr + AT_FIRST, volatile=True) + tl.arange(0, QUERIES)
+    partial = tl.load(program_ptr + AT_PARTIAL)
     is_real = query_ids <= last
     rows, places = _locate(query_ids, kv_head, KV_HEADS, GQA_GROUP)
     total = tl.where(total == 0, 1.0, total)

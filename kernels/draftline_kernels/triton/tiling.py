@@ -6,6 +6,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from draftline_kernels.backend import STEADY_ROWS
 from draftline_kernels.step import Step
 
 Ints = NDArray[np.integer]
@@ -16,10 +17,21 @@ DETERMINISTIC_SPLITS = 8
 DETERMINISTIC_STRIPE_KEYS = 256  # Longer stripes leave a prefill fewer partial results to write.
 MIN_SHARED_KEYS = 256  # A shorter prefix saves less than its partial results cost.
 
-# A program's words are: its first query, and one past its last; where its part of a block table starts; its
-# split, and their number; the first offset of that part, and one past the last; and the index of its partial
-# result among a row's, or -1 if it is the row's only one.
-PROGRAM_WORDS = 8
+
+class Programs(NamedTuple):
+    """What the kernel reads of each program, in this order."""
+
+    first_query: Ints
+    end_query: Ints
+    table: Ints  # Where its part of a block table starts.
+    split: Ints
+    splits: Ints
+    start: Ints  # The first offset of that part.
+    stop: Ints
+    partial: Ints  # The index of its partial result among a row's, or -1 if it is the row's only one.
+
+
+PROGRAM_WORDS = len(Programs._fields)
 
 
 class Parts(NamedTuple):
@@ -81,7 +93,7 @@ class Tiling:
             step.row_starts[lasts] * self.gqa_group,
         )
         tiles = -((first_queries - end_queries) // self.queries)
-        splits = self._splits(tiles, stops - starts, len(requests))
+        splits = self._splits(tiles, stops - starts, step)
         # A request's own partial results follow those of its shared prefix.
         first_partials = np.zeros_like(splits)
         if shared:
@@ -95,23 +107,26 @@ class Tiling:
         tile, split = np.divmod(counts.cumsum()[part] - 1 - np.arange(len(part)), splits[part])
         tables = firsts * step.block_tables.shape[1] + starts // self.block_size
         partials = np.where(is_whole, -1, first_partials)
-        by_part = np.array([first_queries, end_queries, tables, tables, splits, starts, stops, partials])
-        programs = by_part[:, part]
-        programs[0] += tile * self.queries
-        programs[1], programs[3] = np.minimum(programs[1], programs[0] + self.queries), split
-        programs[7] += split
+        by_part = Programs(first_queries, end_queries, tables, 0 * splits, splits, starts, stops, partials)
+        programs = Programs(*(words := np.array(by_part)[:, part]))
+        programs.first_query[:] += tile * self.queries
+        programs.end_query[:] = np.minimum(programs.end_query, programs.first_query + self.queries)
+        programs.split[:] = split
+        programs.partial[:] += split
 
         owners = requests.repeat(rows)
         reached = np.minimum(splits[owners], -((starts[owners] - ends) // self.stripe_keys))
-        return programs.T, (first_partials[owners] + reached) * ~is_whole[owners]
+        return words.T, (first_partials[owners] + reached) * ~is_whole[owners]
 
-    def _splits(self, tiles: Ints, lengths: Ints, requests: int) -> Ints:
+    def _splits(self, tiles: Ints, lengths: Ints, step: Step) -> Ints:
         """For each part. Those of the requests come first."""
         if self.deterministic:
             return np.full(len(tiles), DETERMINISTIC_SPLITS)
         lengths = np.minimum(lengths, self.window) if self.window else lengths
         each = max(self.keys, int(tiles @ lengths.astype(np.int64)) / self.wanted_programs)
-        most = MAX_SPLITS if len(tiles) == requests else MAX_SHARED_SPLITS
+        most = MAX_SPLITS if len(tiles) == len(step.lengths) else MAX_SHARED_SPLITS
+        # Every row gets room for as many partial results as any has, so a large step must have fewer.
+        most = max(1, most * STEADY_ROWS // max(STEADY_ROWS, len(step.token_ids)))
         return np.minimum(np.maximum((lengths / each + 0.5).astype(np.int64), 1), most)
 
     def _shared_parts(self, step: Step, prefix_lens: Ints) -> Parts | None:

@@ -11,7 +11,9 @@ from draftline_engine.kv_cache.block_pool import BlockPool
 from draftline_engine.kv_cache.block_table import BlockTable
 from draftline_engine.runner.forward_batch import Span, build_step
 from draftline_engine.tree import Candidates, Tree
-from draftline_kernels.triton.tiling import Tiling
+from draftline_kernels.triton.backend import GRAPH_ROWS
+from draftline_kernels.triton.inputs import LaunchSizes
+from draftline_kernels.triton.tiling import MAX_SPLITS, Tiling
 from gpu.spans import span_after
 from support.gpu import HAS_GPU, assert_near_reference, every_mode, triton_backend
 from support.operations import (
@@ -153,3 +155,11 @@ def test_a_node_that_is_not_a_number_spoils_only_the_rows_that_see_it(determinis
     table.reserve(7)
     tree = Tree.from_candidates(1, Candidates([NAN_TOKEN, 2, 3], [-1, -1, 0]))
     assert model.forward([Span(table, [4, 5, 6], tree)]).isnan().any(1).tolist() == [False, True, False, True]
+
+
+def test_a_long_decode_beside_prefills_keeps_partial_results_within_their_budget():
+    pool, tiling = BlockPool(1300, 16), Tiling(4, 128, 64, 3, 66, 16, deterministic=False)
+    step = build_step([span_after(pool, 16_000, 0, 1), *(span_after(pool, 0, 128, 0) for _ in range(16))])
+    sizes = LaunchSizes.for_step(step, tiling)
+    assert sizes.splits > 2
+    assert sizes.rows * sizes.splits <= 1.1 * GRAPH_ROWS[-1] * MAX_SPLITS
