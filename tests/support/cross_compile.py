@@ -136,10 +136,10 @@ def resources(kernel):
 
 
 def loads(kernel):
-    """In a product's loop: those that it waits for, and those that it prefetches."""
+    """Those that a product's loop waits for, and those that are prefetched. A short loop is unrolled."""
     code = kernel.asm["ttgir"]
     loop = code[code.find("scf.for") : code.rfind("scf.yield")]
-    return {"waiting loads": loop.count("tt.load"), "prefetches": loop.count("async_copy_global_to_local")}
+    return {"waiting loads": loop.count("tt.load"), "prefetches": code.count("async_copy_global_to_local")}
 
 
 def stored_formats(kernels):
@@ -169,7 +169,7 @@ def main(capability, scope):
                 set(kernels),
             )
             backend = TritonBackend(torch.device("meta"), settings.deterministic)
-            backend.graph_rows, backend.free_memory = GRAPH_ROWS[::4], lambda: 2**36
+            backend.graph_rows, backend.free_memory = GRAPH_ROWS[::7], lambda: 2**36
             engine = Engine(*assemble(ModelSet(settings, backend, RandomSource(config), None)))
             warm = set(kernels)
             serve_traffic(engine.target)

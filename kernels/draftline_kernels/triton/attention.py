@@ -22,6 +22,7 @@ from draftline_kernels.backend import CacheLayout
 from draftline_kernels.triton.inputs import Inputs
 from draftline_kernels.triton.kv_cache import TritonKvCache
 from draftline_kernels.triton.tiling import MAX_SPLITS, PROGRAM_WORDS
+from draftline_kernels.triton.tuning import current_tuning
 
 QUERIES_PER_WARP = 16
 MAX_NARROW_HEAD = 128
@@ -82,7 +83,7 @@ def attend(
         BY_POSITION=tiling.deterministic,
         num_warps=8 if is_wide else max(4, tiling.queries // QUERIES_PER_WARP),
         num_stages=tiling.stages,
-        maxnreg=255 if is_wide else None,  # Otherwise ptxas spills to stay within 128.
+        maxnreg=255 if is_wide else current_tuning().max_registers,
         enable_fp_fusion=False,
     )
     if sizes.splits > 1:

@@ -92,6 +92,7 @@ def matmul(
         TILE_OUTPUTS=tile.outputs,
         num_warps=tile.warps,
         num_stages=tile.stages,
+        maxnreg=current_tuning().max_registers,
     )
     return y
 

@@ -24,6 +24,7 @@ class Tuning(NamedTuple):
     few_rows: Tile = Tile(16, 64, 4, 8)
     some_rows: Tile = Tile(64, 64, 4, 5)
     many_rows: Tile = Tile(128, 128, 8, 3)
+    max_registers: int | None = 255  # With no stated limit, ptxas may spill to stay within a lower one.
     # 64 fit in registers only if a matmul's operands stay in shared memory.
     attention_keys: int = 32
     attention_stages: int = 5
@@ -33,15 +34,22 @@ class Tuning(NamedTuple):
     converts_fp8: bool = False  # In one instruction.
 
 
-HOPPER = Tuning(attention_keys=64, attention_stages=3, wide_attention_sums=32 * 512, converts_fp8=True)
+HOPPER = Tuning(
+    max_registers=None,
+    attention_keys=64,
+    attention_stages=3,
+    wide_attention_sums=32 * 512,
+    converts_fp8=True,
+)
+BLACKWELL = HOPPER._replace(max_registers=255)
 INTERPRETER = 0
 # By compute capability.
 TUNINGS = {
     INTERPRETER: HOPPER._replace(converts_fp8=False),
     89: Tuning(converts_fp8=True),
     90: HOPPER,
-    100: HOPPER,
-    103: HOPPER,
+    100: BLACKWELL,
+    103: BLACKWELL,
     120: Tuning(converts_fp8=True),
 }
 
