@@ -5,11 +5,12 @@ from dataclasses import replace
 from itertools import count
 
 from draftline_engine import Tenant
-from draftline_engine.scheduling.fair_share import FairShare
+from draftline_engine.scheduling.fair_share import HEAD_START, FairShare
 from support.fake_model import SHIPPED, fake_engine
 from support.running import request_for
 
-MOST_STEPS = 600  # Over twice what any victim has needed.
+MOST_STEPS = 600  # Beyond the flooder's head start. Over twice what any victim has needed.
+BUDGET = 16
 
 
 class ShortestFirst(FairShare):
@@ -33,7 +34,7 @@ UNFAIR_POLICIES = ShortestFirst, HighestPriorityFirst, HeaviestTenantFirst
 def assert_nobody_starves(seed, parts=SHIPPED):
     """One tenant always has short, urgent requests waiting. It and another each have a long, patient one."""
     generator, ids = random.Random(seed), count()
-    engine = fake_engine(blocks=60, max_running=4, speculation="off", prefill_budget=16, parts=parts)
+    engine = fake_engine(blocks=60, max_running=4, speculation="off", prefill_budget=BUDGET, parts=parts)
     flooder = Tenant(
         "flooder", weight=generator.choice([2, 5]), max_priority=generator.choice([0, 1]) if seed else 0
     )
@@ -43,7 +44,8 @@ def assert_nobody_starves(seed, parts=SHIPPED):
         engine.add(request_id, replace(request, tenant=tenant, priority=priority))
 
     victims = {"own": flooder, "other": Tenant("other")}
-    for step in range(MOST_STEPS):
+    head_start = HEAD_START * flooder.max_priority * flooder.weight // BUDGET
+    for step in range(head_start + MOST_STEPS):
         while engine.stats().waiting < 8:
             add(next(ids), generator.randint(8, 16), flooder, 1)
         for name, tenant in victims.items() if step == 5 else ():
