@@ -66,10 +66,10 @@ MODELS = {
     ),
 }
 # Compiling is slow, so a run may take only each model's first variants. These use every kernel.
-FEWEST = {"Llama-3.1-8B": 1, "DeepSeek-V3, on one of 8 ranks": 1, "Qwen3.5-35B-A3B": 1, "GPT-2": 1}
+FEWEST = dict.fromkeys(["Qwen3-8B", "DeepSeek-V3, on one of 8 ranks", "Qwen3.5-35B-A3B", "GPT-2"], 1)
 SCOPES = {
     "fewest": FEWEST,
-    "largest": FEWEST | {"Llama-3.1-8B": 3, "Qwen3-8B": 1, "gpt-oss": 2, "Gemma 4": 2},
+    "largest": FEWEST | {"Llama-3.1-8B": 3, "gpt-oss": 2, "Gemma 4": 2},
     "all": dict.fromkeys(MODELS),
 }
 # Requests, then each one's cached tokens, new tokens and nodes.
