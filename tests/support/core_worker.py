@@ -39,7 +39,7 @@ def answer(owner, name, arguments):
     if arguments is None:
         return ("method", None) if callable(result) else ("value", result)
     result = result(*unpacked(arguments))
-    if isinstance(result, core.Matrix | core.KvCache | core.Program):
+    if isinstance(result, core.Matrix | core.KvCache | core.StateCache | core.Program):
         objects[key := next(keys)] = result
         return "object", key
     return "value", result

@@ -1,5 +1,7 @@
 """Records a forward pass as a native program, so that a step costs one call from Python."""
 
+from __future__ import annotations
+
 import itertools
 import weakref
 from collections.abc import Callable, Sequence
