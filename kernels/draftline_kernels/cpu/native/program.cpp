@@ -160,6 +160,7 @@ void Program::delta_rule(View x, View gates, Index layer, std::array<Floats, 4> 
   require(!x.outputs_only && !gates.outputs_only && !y.outputs_only && y.width == states_->value_width() &&
               x.width == heads.convolved_width() + y.width && gates.width == 2 * heads.value_heads,
           "delta_rule: the views do not fit the states");
+  require(y.buffer != x.buffer && y.buffer != gates.buffer, "delta_rule: it cannot work in place");
   const auto [convolution, log_rates, step_biases, norm] = constants;
   require(std::ssize(convolution) == kTaps * heads.convolved_width() &&
               std::ssize(log_rates) == heads.value_heads && std::ssize(step_biases) == heads.value_heads &&
