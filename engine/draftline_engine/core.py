@@ -265,8 +265,11 @@ class EngineCore:
 
     def _draft(self, counts: Mapping[RequestState, int]) -> dict[RequestState, Tree]:
         """A tree for each request whose newest token runs in this step."""
-        ready = [state for state, count in counts.items() if count == state.num_uncomputed_tokens]
-        ready = [state for state in ready if not state.request.scored_tokens]
+        ready = [
+            state
+            for state, count in counts.items()
+            if count == state.num_uncomputed_tokens and not state.request.scored_tokens
+        ]
         # Drafting waits until the first token has gone out.
         streams = [state for state in ready if state.usage.output_tokens and state.candidates is None]
         drafted = self.speculator.draft(streams, partial(_plain_work, counts))
@@ -322,10 +325,8 @@ class EngineCore:
         state.table.keep_path(root, path[: len(tokens)])
         state.table.commit(state.tokens, root + len(tokens))
 
-        accepted, drafted = (
-            [token.accepted for token in tokens].count(True),
-            len(tree.tokens) - 1 if tree else 0,
-        )
+        accepted = [token.accepted for token in tokens].count(True)
+        drafted = len(tree) - 1 if tree else 0
         self._count(state, Usage(0, 0, len(tokens), drafted, accepted, 1))
         # A caller's own trees say nothing about our drafter.
         if tree and drafted and state.candidates is None:

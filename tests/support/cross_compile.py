@@ -139,7 +139,10 @@ def loads(kernel):
     """Those that a product's loop waits for, and those that are prefetched. A short loop is unrolled."""
     code = kernel.asm["ttgir"]
     loop = code[code.find("scf.for") : code.rfind("scf.yield")]
-    return {"waiting loads": loop.count("tt.load"), "prefetches": code.count("async_copy_global_to_local")}
+    return {
+        "waiting loads": loop.count("tt.load"),
+        "prefetches": (loop or code).count("async_copy_global_to_local"),
+    }
 
 
 def stored_formats(kernels):

@@ -32,7 +32,9 @@ MAX_COMBINED_HEADS = 8  # The most heads that one program of `_combine` handles.
 INITIAL_MAX = tl.constexpr(-1e30)
 WORDS = tl.constexpr(PROGRAM_WORDS)
 # As in `tiling.Programs`.
-AT_FIRST, AT_END, AT_TABLE, AT_SPLIT, AT_SPLITS, AT_START, AT_STOP, AT_PARTIAL = map(tl.constexpr, range(8))
+AT_FIRST, AT_END, AT_TABLE, AT_SPLIT, AT_SPLITS, AT_START, AT_STOP, AT_PARTIAL = map(
+    tl.constexpr, range(PROGRAM_WORDS)
+)
 LOG2_E = tl.constexpr(math.log2(math.e))
 
 

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from itertools import islice, takewhile
-from operator import eq
+from itertools import islice
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from draftline_engine.kv_cache.block_table import BlockTable
+from draftline_engine.kv_cache.prefix_index import common_length
 from draftline_engine.limits import MAX_LOOKAHEAD
 from draftline_engine.runner.forward_batch import Span, work_of
 from draftline_engine.runner.model_runner import ModelRunner
@@ -159,7 +159,7 @@ class DraftModel(Drafter):
 
     def _true_path(self, draft_pass: DraftPass, following: Sequence[int]) -> Sequence[int]:
         if len(tree := draft_pass.tree) == 1:
-            return range(1 + sum(takewhile(bool, map(eq, draft_pass.chain, following))))
+            return range(1 + common_length(draft_pass.chain, following))
         return tree.walk([following[depth] if depth < len(following) else NO_TOKEN for depth in tree.depths])
 
     def _run(self, spans: Mapping[RequestState, Span]) -> None:
