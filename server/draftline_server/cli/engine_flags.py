@@ -68,6 +68,7 @@ def add_model_flags(parser: Parser) -> None:
         "N",
     )
     flag("--block-size", count, engine.block_size, "tokens in a block", "N")
+    flag("--prompt-budget", count, None, "prefill tokens in one step (default: the backend's)", "N")
 
 
 def engine_settings(arguments: Namespace) -> EngineSettings:

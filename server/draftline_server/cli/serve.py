@@ -76,7 +76,6 @@ def add_flags(parser: Parser) -> None:
     flag("--auth-tokens", Path, None, "calls need one of these bearer tokens: lines of TENANT TOKEN", "FILE")
     flag("--max-running", count, engine.max_running, "requests that run at once", "N")
     flag("--max-waiting", whole_number(0), server.max_waiting, "requests that may wait beside those", "N")
-    flag("--prompt-budget", count, None, "prefill tokens in one step (default: the backend's)", "N")
     flag(
         "--threads", whole_number(1, 1024), None, "compute threads (default: the cores within the quota)", "N"
     )

@@ -40,23 +40,15 @@ print(json.dumps(growth))
 
 
 def test_the_plan_counts_sliding_windows_and_a_files_own_levels(tmp_path, capsys):
-    assert (
-        main(
-            [
-                "plan",
-                "--model",
-                write_config(tmp_path, "Gemma-3-27B"),
-                "--backend",
-                "cpu",
-                "--device-memory",
-                "100GiB",
-            ]
-        )
-        == 0
-    )
+    model = write_config(tmp_path, "Gemma-3-27B")
+    command = ["plan", "--model", model, "--backend", "cpu", "--device-memory", "100GiB"]
+    assert main(command) == 0
     shown = capsys.readouterr().out
     assert "52 layers keep only a window of 1,024 tokens" in shown
     assert "holds at most 10.5 GiB, where full attention would take 62.0 GiB" in shown
+    # A prefill chunk is held beside the window.
+    assert main([*command, "--prompt-budget", "4096"]) == 0
+    assert "holds at most 12.0 GiB" in capsys.readouterr().out
     main(["plan", "--model", str(FIXTURES / "q4_k_m.gguf"), "--backend", "cpu"])
     assert "Q4_K_M on cpu\n  " in capsys.readouterr().out
 
