@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 
+import numpy as np
 import torch
 from transformers import AutoModelForCausalLM
 
@@ -12,13 +13,16 @@ from draftline_engine import Engine, Request, SamplingParams
 from draftline_engine.models.shape import ModelShape
 from draftline_engine.runner.forward_batch import Span
 from draftline_engine.speculation.policy.fixed import BRANCHES
-from draftline_kernels import Draw
+from draftline_kernels import Adjustment, Draw
 from gpu.models import FP8, Scale, random_engine
 from gpu.spans import random_tokens, span_after
 from gpu.timing import bandwidth, seconds_of, show
 
 DEPTH = 5
 BATCH_AIMS = (0.9, 0.85, 0.8)  # For one request, a crowd, and four crowds.
+# Random models agree on nothing, so under speculation a bias leaves them two tokens to agree on.
+BIAS = {3: 100, 4: 100}
+BIASED = Draw(adjustment=Adjustment(np.int32([*BIAS]), np.float32([1, 1]), np.float32([*BIAS.values()])))
 
 
 def report_steps(scale: Scale) -> None:
@@ -69,9 +73,11 @@ def report_batches(scale: Scale) -> None:
         engine = random_engine(scale, speculation=speculation, **settings)
         for requests, aim in zip(crowds, BATCH_AIMS, strict=True):
             step, context = _time_crowd(engine, scale, requests, prompt)
-            device = _device_seconds(engine, scale, requests, context, 1 + depth + BRANCHES if depth else 1)
             if depth:
-                device += depth * _device_seconds(drafter, scale, requests, context, 1)
+                device = _device_seconds(engine, scale, requests, context, 1 + depth + BRANCHES, BIASED)
+                device += depth * _device_seconds(drafter, scale, requests, context, 1, BIASED)
+            else:
+                device = _device_seconds(engine, scale, requests, context, 1, Draw())
             name = f"{requests} at once, speculation {speculation}: share of the device's speed"
             show(name, step, device / step, least=aim)
         del engine
@@ -83,15 +89,15 @@ def _step_seconds(engine: Engine, scale: Scale) -> float:
 
 def _time_crowd(engine: Engine, scale: Scale, requests: int, prompt: int) -> tuple[float, int]:
     """A step of the whole engine once every prompt has been read, and the mean context at that time."""
-    # Random models agree on nothing, so a bias leaves them two tokens to agree on.
-    sampling = SamplingParams(temperature=0, logit_bias={3: 100, 4: 100}, ignore_eos=True)
+    is_drafting = bool(engine.speculator.drafters)
+    sampling = SamplingParams(temperature=0, logit_bias=BIAS if is_drafting else {}, ignore_eos=True)
     prompts = [random_tokens(prompt, seed=index) for index in range(requests)]
     for tokens in prompts:  # From a warm cache they start together.
         list(engine.generate(Request(tokens, max_output_tokens=3, sampling=sampling)))
     before = engine.stats().usage.output_tokens
     for index, tokens in enumerate(prompts):
         engine.add(index, Request(tokens, max_output_tokens=_max_output(scale), sampling=sampling))
-    ready, is_drafting = set(), bool(engine.speculator.drafters)
+    ready = set()
     while len(ready) < requests and engine.has_work:
         ready |= {each.request_id for each in engine.step() if each.usage.drafted_tokens or not is_drafting}
     context = prompt + (engine.stats().usage.output_tokens - before) // requests
@@ -115,8 +121,10 @@ def _pass_seconds(engine: Engine, scale: Scale, requests: int, new: int, nodes: 
         return seconds_of(lambda: model.backend.sample(model.forward(spans), draws, 1), scale)
 
 
-def _device_seconds(engine: Engine, scale: Scale, requests: int, context: int, nodes: int) -> float:
-    model, draws = engine.target, [Draw()] * (requests * nodes)
+def _device_seconds(
+    engine: Engine, scale: Scale, requests: int, context: int, nodes: int, draw: Draw
+) -> float:
+    model, draws = engine.target, [draw] * (requests * nodes)
     with _spans(engine, requests, context, 0, nodes) as spans:
         return seconds_of(lambda: model.backend.start_sampling(model.forward(spans), draws, 1), scale)
 

@@ -28,11 +28,13 @@ def run_side_by_side(stage: str, rehearse: bool) -> int:
     command += [f"tests/kernels/triton/{name}" for name in FILES[stage]]
     command += ["-k", REHEARSED[stage]] if rehearse else []
     shares = 2 if rehearse else min(MAX_PROCESSES, len(os.sched_getaffinity(0)))
+    # Before 8.4, pytest looks for a plugin before it applies its own `pythonpath`.
+    variables = os.environ | {"OMP_NUM_THREADS": "1", "PYTHONPATH": os.pathsep.join(sys.path)}
 
     def run(share: int) -> int:
         result = subprocess.run(
             [*command, f"--share={share}/{shares}"],
-            env=os.environ | {"OMP_NUM_THREADS": "1"},
+            env=variables,
             stdout=subprocess.PIPE,
             text=True,
         )
