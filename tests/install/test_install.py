@@ -14,7 +14,7 @@ PACKAGES = ("draftline", "draftline_engine", "draftline_kernels", "draftline_ser
 # Those of requirements-dev.txt that the quick tests need.
 TEST_TOOLS = [
     *("pytest", "pytest-timeout", "pytest-xdist", "hypothesis"),
-    *("jsonschema", "psutil", "pyyaml", "rfc3339-validator", "scipy", "trustme"),
+    *("jsonschema", "openai", "psutil", "pyyaml", "rfc3339-validator", "scipy", "trustme"),
 ]
 QUICK_TESTS = [
     *(

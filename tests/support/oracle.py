@@ -48,7 +48,12 @@ def our_logits(model, text, decodes=9):
 
 @functools.lru_cache(maxsize=2)
 def _their_model(name, dtype):
-    return AutoModelForCausalLM.from_pretrained(name, dtype=dtype)
+    model = AutoModelForCausalLM.from_pretrained(name, dtype=dtype)
+    if model.config.model_type == "gpt_oss":
+        # transformers 5.17 clamps at 7, whatever the config says.
+        for layer in model.model.layers:
+            layer.mlp.experts.limit = model.config.swiglu_limit
+    return model
 
 
 @functools.cache
