@@ -16,9 +16,11 @@ LARGER = {"hidden_size": 768, "intermediate_size": 12288, "initializer_range": 0
 
 
 def assert_a_death_leaves_nothing(server, victim, count):
-    streams = [server.start(context(None, prompt="Once", ignore_eos=True)) for _ in range(count)]
-    for stream in streams:
-        next(stream)
+    endless = context(None, prompt="Once", ignore_eos=True)
+    next(under_way := server.start(endless))
+    streams = [under_way, *(server.start(endless) for _ in range(count - 1))]
+    # How many of them run depends on the lengths of recent outputs. The rest wait behind endless ones.
+    eventually(lambda: sum(map(server.metrics().get, ("requests_running", "requests_waiting"))) == count)
     first = psutil.Process(server.process.pid)
     family = [first, *first.children(recursive=True)]
     victim.kill()
