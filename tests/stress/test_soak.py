@@ -11,6 +11,8 @@ from support.servers import context, eventually, has_ended, serving
 from support.soak import Soak, fill_the_drafters_pool, write_cases
 
 STREAMS = 128
+# Working memory follows the sizes of recent steps, so one cycle's median is often 3% off the next one's.
+CYCLES_COMPARED = 4
 # With a tiny model the clients are the bottleneck, and few streams run at once.
 LARGER = {"hidden_size": 768, "intermediate_size": 12288, "initializer_range": 0.03}
 
@@ -34,7 +36,7 @@ def assert_a_death_leaves_nothing(server, victim, count):
 @pytest.mark.timeout(2000)
 @pytest.mark.parametrize("is_hybrid", [False, True], ids=["attention", "hybrid"])
 def test_a_soak(tiny, small, is_hybrid, full_size, report):
-    seconds, cases, clients, cycle = (1200, 120, 180, 90) if full_size else (6, 12, 20, 3)
+    runs, cases, clients, cycle = ([180, 1020], 120, 180, 90) if full_size else ([6], 12, 20, 3)
     model = SMOL_135M if full_size else tiny
     model = small("Qwen3.5", **LARGER if full_size else {}) if is_hybrid else model
     flags = ["--draft-model", model, "--draft-weights", "int4", "--weights", "int8"]
@@ -46,8 +48,8 @@ def test_a_soak(tiny, small, is_hybrid, full_size, report):
     with serving(model, *flags) as server:
         fill_the_drafters_pool(server)
         soak = Soak(server, answered, clients, cycle)
-        soak.run(seconds)
-        report(figures := summarize(soak, cycle))
+        idle = [soak.run(seconds) for seconds in runs]
+        report(figures := summarize(soak, idle[0], CYCLES_COMPARED * cycle))
         assert "Traceback" not in server.errors
         assert_a_death_leaves_nothing(server, server.engine_process, STREAMS if full_size else 8)
         assert server.process.wait() == 1
@@ -56,18 +58,18 @@ def test_a_soak(tiny, small, is_hybrid, full_size, report):
     assert (len(soak.tally), figures["calls that failed"], figures["active blocks"]) == (13, 0, 0)
     if full_size:
         assert figures["calls"] >= 5000
-        assert figures["seconds until the pool was full"] < seconds / 4
+        assert figures["seconds until the pool was full"] < runs[0]
         assert figures["most streams at once"] >= STREAMS
-        assert figures["resident MiB at the end"] <= 1.05 * figures["resident MiB once the pool was full"]
-        assert figures["resident MiB in the last cycle"] <= 1.05 * figures["resident MiB in the second cycle"]
+        assert figures["idle MiB at the end"] <= 1.05 * figures["idle MiB once warm"]
+        assert figures["busy MiB at the end"] <= 1.05 * figures["busy MiB once warm"]
 
 
-def summarize(soak, cycle):
+def summarize(soak, warm, seconds_compared):
     last = soak.readings[-1]
     full = next((reading for reading in soak.readings if not reading["kv_cache_blocks.free"]), last)
 
-    def usual_mib(start):
-        readings = [r for r in soak.readings if start <= r["seconds"] <= start + cycle] or [last]
+    def busy_mib(start):
+        readings = [r for r in soak.readings if start <= r["seconds"] <= start + seconds_compared]
         return statistics.median_low(reading["resident"] for reading in readings) >> 20
 
     totals = ("output_tokens", "accepted_tokens", "cached_prompt_tokens", "preemptions", "copy_on_write")
@@ -80,9 +82,9 @@ def summarize(soak, cycle):
         "active blocks": round(last["kv_cache_blocks.active"] + last["recurrent_states.active"]),
         "most streams at once": round(max(reading["requests_running"] for reading in soak.readings)),
         "seconds until the pool was full": round(full["seconds"]),
-        "resident MiB once the pool was full": full["resident"] >> 20,
-        "resident MiB at most": max(reading["resident"] for reading in soak.readings) >> 20,
-        "resident MiB in the second cycle": usual_mib(cycle),
-        "resident MiB in the last cycle": usual_mib(last["seconds"] - cycle),
-        "resident MiB at the end": last["resident"] >> 20,
+        "MiB at most": max(reading["resident"] for reading in soak.readings) >> 20,
+        "idle MiB once warm": warm["resident"] >> 20,
+        "idle MiB at the end": last["resident"] >> 20,
+        "busy MiB once warm": busy_mib(warm["seconds"]),
+        "busy MiB at the end": busy_mib(last["seconds"] - seconds_compared),
     }

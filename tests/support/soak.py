@@ -97,31 +97,36 @@ class Soak:
         self._cycle_seconds = cycle_seconds
         self._is_over, self._lock = threading.Event(), threading.Lock()
         self._is_crowded = True
+        self._start = time.monotonic()
 
     def run(self, seconds):
+        """Returns a last reading, of the idle server. It can be run again."""
         start = time.monotonic()
+        self._is_over.clear()
         with ThreadPoolExecutor(self._clients) as pool:
-            clients = [pool.submit(self._client, index) for index in range(self._clients)]
+            clients = [pool.submit(self._client, index, seconds) for index in range(self._clients)]
             try:
                 while (elapsed := time.monotonic() - start) < seconds and not self._is_over.wait(0.25):
                     self._is_crowded = elapsed / self._cycle_seconds % 1 < 2 / 3
-                    self._read(elapsed)
+                    self._read()
             finally:
                 self._is_over.set()
             for client in clients:
                 client.result()
         self._server.wait_until_idle()
         time.sleep(2 * IDLE_SECONDS)  # Until then, the engine holds whatever its last steps needed.
-        self._read(time.monotonic() - start)
+        self._read()
+        return self.readings[-1]
 
-    def _read(self, seconds):
+    def _read(self):
         processes = psutil.Process(self._server.process.pid), self._server.engine_process
         # Without the libraries' pages, which the system may drop at any time, and so hide a leak.
         resident = sum(memory.rss - memory.shared for memory in map(psutil.Process.memory_info, processes))
+        seconds = time.monotonic() - self._start
         self.readings.append(self._server.metrics() | {"resident": resident, "seconds": seconds})
 
-    def _client(self, index):
-        chance, cases = random.Random(index), self._cases
+    def _client(self, index, seed):
+        chance, cases = random.Random(f"{index} {seed}"), self._cases
         weights = {
             self._stream: 50,
             self._resume: 8,
