@@ -1,8 +1,6 @@
 """The figures of whole steps."""
 
 import copy
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import replace
 
 import numpy as np
@@ -20,14 +18,20 @@ from gpu.timing import bandwidth, seconds_of, show
 
 DEPTH = 5
 BATCH_AIMS = (0.9, 0.85, 0.8)  # For one request, a crowd, and four crowds.
+PLAIN = Draw()
 # Random models agree on nothing, so under speculation a bias leaves them two tokens to agree on.
 BIAS = {3: 100, 4: 100}
 BIASED = Draw(adjustment=Adjustment(np.int32([*BIAS]), np.float32([1, 1]), np.float32([*BIAS.values()])))
 
 
 def report_steps(scale: Scale) -> None:
-    shapes = {"1 row": (1, 0, 1), "16 nodes": (1, 0, 16), "a crowd": (scale.requests, 0, 1)}
-    shapes["a prompt"] = (1, scale.context // 2 - 1, 1)
+    cached = scale.context // 16
+    shapes = {
+        "1 row": (1, cached, 0, 1),
+        "16 nodes": (1, cached, 0, 16),
+        "a crowd": (scale.requests, cached, 0, 1),
+        "a prompt": (1, cached, scale.context // 2 - 1, 1),
+    }
     seconds = {}
     for deterministic in (True, False):
         engine = random_engine(scale, deterministic=deterministic)
@@ -74,10 +78,10 @@ def report_batches(scale: Scale) -> None:
         for requests, aim in zip(crowds, BATCH_AIMS, strict=True):
             step, context = _time_crowd(engine, scale, requests, prompt)
             if depth:
-                device = _device_seconds(engine, scale, requests, context, 1 + depth + BRANCHES, BIASED)
-                device += depth * _device_seconds(drafter, scale, requests, context, 1, BIASED)
+                device = _pass_seconds(engine, scale, requests, context, 0, 1 + depth + BRANCHES, BIASED)
+                device += depth * _pass_seconds(drafter, scale, requests, context, 0, 1, BIASED)
             else:
-                device = _device_seconds(engine, scale, requests, context, 1, Draw())
+                device = _pass_seconds(engine, scale, requests, context, 0, 1)
             name = f"{requests} at once, speculation {speculation}: share of the device's speed"
             show(name, step, device / step, least=aim)
         del engine
@@ -114,31 +118,20 @@ def _max_output(scale: Scale) -> int:
     return (1 + DEPTH) * (2 * scale.requests + scale.repeats)
 
 
-def _pass_seconds(engine: Engine, scale: Scale, requests: int, new: int, nodes: int) -> float:
-    """The target's pass with its sampling, after a short prompt."""
-    model, draws = engine.target, [Draw()] * (requests * nodes)
-    with _spans(engine, requests, scale.context // 16, new, nodes) as spans:
-        return seconds_of(lambda: model.backend.sample(model.forward(spans), draws, 1), scale)
-
-
-def _device_seconds(
-    engine: Engine, scale: Scale, requests: int, context: int, nodes: int, draw: Draw
+def _pass_seconds(
+    engine: Engine, scale: Scale, requests: int, cached: int, new: int, nodes: int, draw: Draw = PLAIN
 ) -> float:
+    """The target's pass with its sampling. The host launches each without waiting for the one before."""
     model, draws = engine.target, [draw] * (requests * nodes)
-    with _spans(engine, requests, context, 0, nodes) as spans:
-        return seconds_of(lambda: model.backend.start_sampling(model.forward(spans), draws, 1), scale)
-
-
-@contextmanager
-def _spans(engine: Engine, requests: int, cached: int, new: int, nodes: int) -> Iterator[list[Span]]:
-    spans = [span_after(engine.target.pool, cached, new, nodes) for _ in range(requests)]
+    spans = [span_after(model.pool, cached, new, nodes) for _ in range(requests)]
     for span in spans:
         span.table.num_computed_tokens = 0
-        engine.target.forward([Span(span.table, random_tokens(cached))])
+        model.forward([Span(span.table, random_tokens(cached))])
         span.table.num_computed_tokens = cached
-    yield spans
+    seconds = seconds_of(lambda: model.backend.start_sampling(model.forward(spans), draws, 1), scale)
     for span in spans:
         span.table.release()
+    return seconds
 
 
 def _transformers_step_seconds(scale: Scale, device: torch.device) -> float:
